@@ -1,0 +1,1 @@
+"""The plain data and protocols that every other package shares."""

@@ -1,0 +1,69 @@
+"""What a request must satisfy before an engine takes it.
+
+Kernels check no bounds, so the engine runs these on everything it receives. Front ends run them
+too, to refuse a request before they start a reply.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from headrace.contract.engine import EngineInfo, Request
+from headrace.contract.errors import ContextLengthError, InvalidRequestError
+
+
+def check_token_ids(ids: Sequence[int], vocab_size: int, param: str) -> None:
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        wrong = next(i for i in ids if not 0 <= i < vocab_size)
+        raise InvalidRequestError(
+            f"{param} holds the token id {wrong}, which is outside this model's vocabulary. "
+            f"Use ids from 0 to {vocab_size - 1}.",
+            param,
+        )
+
+
+def check_request(request: Request, info: EngineInfo) -> None:
+    _check_counts(request)
+    _check_fits(request, info.max_model_len)
+    sampling, thinking = request.sampling, request.thinking
+    for param, ids in (
+        ("prompt", request.token_ids),
+        ("stop_token_ids", request.stop_token_ids),
+        ("logit_bias", [token for token, _ in sampling.logit_bias]),
+        ("allowed_token_ids", sampling.allowed_token_ids or ()),
+        ("bad_words", list(chain(*sampling.bad_token_sequences))),
+        ("thinking", thinking.start_ids + thinking.end_ids if thinking else ()),
+    ):
+        check_token_ids(ids, info.vocab_size, param)
+    if request.grammar is not None and info.tokenizer is None:
+        raise InvalidRequestError(
+            "Structured output needs a tokenizer. Start without skip_tokenizer_init.",
+            "structured_outputs",
+        )
+
+
+def _check_counts(request: Request) -> None:
+    if request.prompt_length < 1:
+        raise InvalidRequestError("The prompt is empty. Give at least one token.", "prompt")
+    for param, value, least in (
+        ("generated", request.generated, 0),
+        ("max_tokens", request.max_tokens, request.generated),
+        ("seed", request.seed, 0),
+        ("choice", request.choice, 0),
+        ("logprobs", request.logprobs, 0),
+        ("prompt_logprobs", request.prompt_logprobs, 0),
+        ("prompt_logprobs_from", request.prompt_logprobs_from, 1),
+    ):
+        if value is not None and value < least:
+            raise InvalidRequestError(f"{param} is {value}; it must be {least} or more.", param)
+
+
+def _check_fits(request: Request, context_tokens: int) -> None:
+    answer_tokens = max(request.min_tokens, request.generated + 1) if request.max_tokens else 0
+    if request.prompt_length + answer_tokens > context_tokens:
+        wanted = f"for {answer_tokens} tokens of output" if answer_tokens > 1 else "to answer"
+        raise ContextLengthError(
+            f"The prompt has {request.prompt_length} tokens, which leaves no room {wanted} in a "
+            f"context of {context_tokens}. Shorten it, or raise max_model_len if the model and "
+            "kv_cache_memory allow.",
+            "prompt",
+        )

@@ -1,0 +1,156 @@
+"""The `Engine` interface: token ids in, token ids out.
+
+The local engine, a link to another process and the cluster's router all implement it, so
+everything that crosses it is plain data that msgspec can encode.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How to pick each token, with every default already resolved."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_token_ids: tuple[int, ...] | None = None
+    # The last token of each is barred whenever the output ends with the ones before it.
+    bad_token_sequences: tuple[tuple[int, ...], ...] = ()
+
+
+class Thinking(Struct, frozen=True, omit_defaults=True):
+    """Where a reply's thinking starts and ends. A grammar applies only after it."""
+
+    end_ids: tuple[int, ...]
+    # Empty when the prompt has already opened the block. Otherwise the model is thinking only if
+    # its output begins with these.
+    start_ids: tuple[int, ...] = ()
+    max_tokens: int | None = None  # after this many thinking tokens, `end_ids` are forced
+
+
+class Request(Struct, frozen=True, omit_defaults=True):
+    """One choice. `n` samples are `n` requests, which meet in the prefix cache."""
+
+    id: str  # unique among the engine's unfinished requests
+    token_ids: list[int]  # the prompt, then `generated` tokens of output
+    max_tokens: int  # a ceiling on output, `generated` included; 0 only reads the prompt
+    sampling: Sampling = Sampling()
+    # Resuming after a failover or a prefill/decode handover is a request with generated tokens.
+    generated: int = 0
+    min_tokens: int = 0  # `stop_token_ids` are barred until then
+    stop_token_ids: tuple[int, ...] = ()  # end-of-sequence ids included, unless they are ignored
+    seed: int = 0  # 0 to 2**64 - 1; randomness is a function of (seed, choice, position)
+    choice: int = 0
+    cache_scope: str = ""  # only requests with equal scopes share cached pages
+    priority: int = 0  # lower goes first
+    grammar: str | None = None  # llguidance source
+    thinking: Thinking | None = None
+    logprobs: int | None = None  # alternatives wanted beside each generated token
+    prompt_logprobs: int | None = None  # the same for prompt tokens
+    prompt_logprobs_from: int = 1  # the first position scored; the cache serves what precedes it
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.token_ids) - self.generated
+
+
+class TokenLogprobs(Struct, frozen=True, array_like=True):
+    """One position's probabilities, from before temperature, penalties and masks."""
+
+    logprob: float
+    rank: int  # 1 is the likeliest
+    top_ids: list[int]  # likeliest first
+    top_logprobs: list[float]
+
+
+class Delta(Struct, omit_defaults=True):
+    """What one step added to one request."""
+
+    id: str
+    token_ids: list[int]  # a stop token is included; may hold several tokens, or none
+    logprobs: list[TokenLogprobs] | None = None  # one for each of `token_ids`
+    finish_reason: FinishReason | None = None  # set on the last delta
+    error: str | None = None  # why, when `finish_reason` is "error"
+    # With an error: True if the request is to blame, False if the engine is.
+    invalid: bool = False
+    # On the first delta only:
+    prompt_logprobs: list[TokenLogprobs] | None = None  # positions from `prompt_logprobs_from` on
+    cached_tokens: int = 0
+    queued_s: float = 0.0  # from arrival until the first step that worked on it
+
+
+class TokenizerFiles(Struct, frozen=True):
+    """A tokenizer as data, so that a front end needs no copy of the checkpoint."""
+
+    definition: str  # the text of tokenizer.json
+    config: dict[str, Any]  # tokenizer_config.json, with special tokens as plain strings
+    chat_templates: dict[str, str]  # by name: "default", and sometimes "tool_use"
+
+
+class EngineInfo(Struct, frozen=True):
+    model: str  # the name or folder that the user gave
+    vocab_size: int
+    max_model_len: int  # prompt plus output, already lowered to what the cache can hold
+    max_num_seqs: int
+    eos_token_ids: tuple[int, ...]  # from config.json, generation_config.json and the tokenizer
+    # Those of temperature, top_p, top_k, min_p, the three penalties and max_tokens that the
+    # checkpoint's generation_config.json sets.
+    generation_defaults: dict[str, Any]
+    tokenizer: TokenizerFiles | None  # None with `skip_tokenizer_init`
+    # Equal for engines that give the same answers: weights, precision, backend, version, ranks.
+    fingerprint: str
+
+
+class EngineStats(Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    pages_used: int = 0  # held by unfinished requests
+    pages_cached: int = 0  # held only by the prefix cache
+    pages_total: int = 0
+    # Totals since the start:
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # prompt tokens that the prefix cache served
+    computed_tokens: int = 0  # tokens that went through the model
+    generated_tokens: int = 0
+    preemptions: int = 0
+    step_running_s: float = 0.0  # how long the current step has taken; 0 when idle
+    failure: str | None = None  # set once the engine can no longer serve
+
+
+Sink = Callable[[list[Delta]], None]
+
+
+class Engine(Protocol):
+    """Every method may be called from any thread, and none waits for a step."""
+
+    def describe(self) -> EngineInfo: ...
+
+    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        """Queue all the requests, or raise and queue none.
+
+        `sink` is called on the engine's thread, at most once a step, with the deltas of all the
+        requests that were submitted with it, so it must only hand them over. Each request that
+        is not aborted gets exactly one delta with a finish reason, even if the engine dies.
+        """
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        """Drop these requests. Unknown ids are ignored; deltas under way may still arrive."""
+
+    def stats(self) -> EngineStats: ...
+
+    def reset_cache(self) -> None:
+        """Forget cached prefixes: requests submitted after this call find none of them."""
+
+    def close(self) -> None:
+        """Fail unfinished requests, end threads and processes, and free memory. Idempotent."""
