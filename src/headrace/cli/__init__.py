@@ -1,5 +1,42 @@
-"""The `headrace` command."""
+"""The `headrace` command. Each subcommand is a module that imports its heavy parts when it runs."""
+
+import sys
+
+import typer
+
+from headrace.cli import chat
+from headrace.contract.errors import HeadraceError
+
+app = typer.Typer(
+    help="Fast, repeatable LLM inference.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("chat")(chat.chat)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("headrace"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Show the version."
+    ),
+) -> None:
+    pass
 
 
 def main() -> None:
-    raise NotImplementedError
+    try:
+        app(prog_name="headrace")
+    except HeadraceError as error:
+        sys.exit(f"headrace: {error}")

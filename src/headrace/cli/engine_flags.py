@@ -1,0 +1,99 @@
+"""Gives a command one flag for each field of `EngineSettings`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import msgspec
+import typer
+from msgspec import inspect as types
+
+from headrace.contract.errors import SettingsError
+from headrace.contract.settings import EngineSettings, parse_settings
+
+_SCALARS: dict[type[types.Type], type] = {
+    types.BoolType: bool,
+    types.IntType: int,
+    types.FloatType: float,
+}
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace the command's first parameter, its `EngineSettings`, with MODEL and the flags."""
+    struct = types.type_info(EngineSettings)
+    assert isinstance(struct, types.StructType)
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {
+            field.name: _parse(field, value)
+            for field in struct.fields
+            if (value := arguments.pop(field.name)) is not None
+        }
+        command(parse_settings(given), **arguments)
+
+    own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
+    parameters = [
+        *(_parameter(field) for field in struct.fields if field.required),
+        *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
+        *(_parameter(field) for field in struct.fields if not field.required),
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _alternatives(kind: types.Type) -> list[types.Type]:
+    """The types that a field may have, None aside."""
+    if isinstance(kind, types.Metadata):
+        return _alternatives(kind.type)
+    if isinstance(kind, types.UnionType):
+        return [leaf for member in kind.types for leaf in _alternatives(member)]
+    return [] if isinstance(kind, types.NoneType) else [kind]
+
+
+def _takes_json(kind: types.Type) -> bool:
+    return isinstance(kind, types.DictType | types.StructType | types.CollectionType)
+
+
+def _parameter(field: types.Field) -> inspect.Parameter:
+    about = field.type.extra_json_schema if isinstance(field.type, types.Metadata) else None
+    help = (about or {}).get("description")
+    if field.required:
+        argument = Annotated[str, typer.Argument(help=help)]
+        return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, annotation=argument)
+    first, *others = _alternatives(field.type)
+    metavar = "JSON" if _takes_json(first) else None
+    if isinstance(first, types.LiteralType) and not others:
+        metavar = f"[{'|'.join(map(str, first.values))}]"
+    if field.default is not None:
+        help = f"{help or ''} Default: {field.default}.".lstrip()
+    scalar = str if others else _SCALARS.get(type(first), str)
+    # None marks a flag that was not given, so that the defaults stay in one place.
+    option: Any = Annotated[scalar | None, typer.Option(help=help, metavar=metavar)]
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option
+    )
+
+
+def _parse(field: types.Field, value: Any) -> Any:
+    """Text that stands for a number or for JSON becomes that; `parse_settings` checks the rest."""
+    kinds = _alternatives(field.type)
+    if not isinstance(value, str):
+        return value
+    if value.isdecimal() and any(_holds_int(kind) for kind in kinds):
+        return int(value)
+    if not all(map(_takes_json, kinds)):
+        return value
+    try:
+        return msgspec.json.decode(value)
+    except msgspec.DecodeError as error:
+        flag = "--" + field.name.replace("_", "-")
+        raise SettingsError(f"{flag} takes JSON, such as '{{\"key\": 1}}': {error}.") from None
+
+
+def _holds_int(kind: types.Type) -> bool:
+    if isinstance(kind, types.LiteralType):
+        return any(isinstance(value, int) for value in kind.values)
+    return isinstance(kind, types.IntType)
