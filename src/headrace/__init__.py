@@ -4,6 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from headrace.api.async_llm import AsyncLLM
+    from headrace.api.llm import LLM
+    from headrace.api.results import (
+        BatchError,
+        Chunk,
+        CompletionOutput,
+        Logprob,
+        RequestOutput,
+        ToolCall,
+        Usage,
+    )
     from headrace.contract.errors import (
         ContextLengthError,
         EngineError,
@@ -12,29 +23,46 @@ if TYPE_CHECKING:
         ModelError,
         SettingsError,
     )
+    from headrace.contract.params import (
+        GuidedDecodingParams,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
 
-_EXPORTS = {
-    "headrace.contract.errors": (
-        "ContextLengthError",
-        "EngineError",
-        "HeadraceError",
-        "InvalidRequestError",
-        "ModelError",
-        "SettingsError",
-    ),
-}
 __all__ = [
+    "LLM",
+    "AsyncLLM",
+    "BatchError",
+    "Chunk",
+    "CompletionOutput",
     "ContextLengthError",
     "EngineError",
+    "GuidedDecodingParams",
     "HeadraceError",
     "InvalidRequestError",
+    "Logprob",
     "ModelError",
+    "RequestOutput",
+    "SamplingParams",
     "SettingsError",
+    "StructuredOutputsParams",
+    "ToolCall",
+    "Usage",
 ]
+
+# Cheapest first, since a name is looked for in each until it is found.
+_HOMES = ("contract.errors", "contract.params", "api.results", "api.llm", "api.async_llm")
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _EXPORTS.items():
-        if name in names:
-            return getattr(import_module(module), name)
+    if name == "__version__":
+        return import_module("importlib.metadata").version("headrace")
+    if name in __all__:
+        for home in _HOMES:
+            if hasattr(module := import_module(f"headrace.{home}"), name):
+                return globals().setdefault(name, getattr(module, name))
     raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -63,7 +63,7 @@ def _parameter(field: types.Field) -> inspect.Parameter:
     if field.required:
         argument = Annotated[str, typer.Argument(help=help)]
         return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, annotation=argument)
-    first, *others = _alternatives(field.type)
+    first, *others = _alternatives(field.type) or [types.NoneType()]
     metavar = "JSON" if _takes_json(first) else None
     if isinstance(first, types.LiteralType) and not others:
         metavar = f"[{'|'.join(map(str, first.values))}]"
@@ -84,7 +84,7 @@ def _parse(field: types.Field, value: Any) -> Any:
         return value
     if value.isdecimal() and any(_holds_int(kind) for kind in kinds):
         return int(value)
-    if not all(map(_takes_json, kinds)):
+    if not kinds or not all(map(_takes_json, kinds)):
         return value
     try:
         return msgspec.json.decode(value)

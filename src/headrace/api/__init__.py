@@ -1,0 +1,1 @@
+"""Prompts and messages in, parsed results out, over any `Engine`."""

@@ -1,0 +1,105 @@
+"""The asyncio interface."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, Unpack
+
+from headrace.api.async_stream import AsyncStream
+from headrace.api.base import BaseLLM
+from headrace.api.job import Job
+from headrace.api.prepare import ChatOptions, Options, Params, prepare, prepare_chat
+from headrace.api.prompts import Conversations, Prompts
+from headrace.api.results import Chunk, RequestOutput
+from headrace.contract.params import SamplingParams
+
+# Input up to this weight takes about a millisecond to prepare, which is not worth a thread.
+_LIGHT_WEIGHT = 2000
+_CONTAINER_WEIGHT = 50
+
+
+class AsyncLLM(BaseLLM):
+    """`LLM` for event loops. Cancelling a call aborts its work."""
+
+    async def generate(
+        self, prompts: Prompts, sampling_params: Params = None, **options: Unpack[Options]
+    ) -> list[RequestOutput]:
+        return await self.submit(await self.prepare(prompts, sampling_params, **options)).results()
+
+    async def chat(
+        self,
+        messages: Conversations,
+        sampling_params: Params = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[RequestOutput]:
+        jobs = await self.prepare_chat(messages, sampling_params, chat_template_kwargs, **options)
+        return await self.submit(jobs).results()
+
+    async def stream(
+        self, prompts: Prompts, sampling_params: Params = None, **options: Unpack[Options]
+    ) -> AsyncGenerator[Chunk, None]:
+        with self.submit(await self.prepare(prompts, sampling_params, **options)) as stream:
+            async for chunk in stream:
+                yield chunk
+
+    async def stream_chat(
+        self,
+        messages: Conversations,
+        sampling_params: Params = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Chunk, None]:
+        jobs = await self.prepare_chat(messages, sampling_params, chat_template_kwargs, **options)
+        with self.submit(jobs) as stream:
+            async for chunk in stream:
+                yield chunk
+
+    # The two halves of those calls, for a server, which must refuse before it starts to reply.
+
+    async def prepare(
+        self, prompts: Prompts, sampling_params: Params = None, **options: Unpack[Options]
+    ) -> list[Job]:
+        work = partial(prepare, self.frontend, prompts, sampling_params, **options)
+        return work() if _is_light([prompts, sampling_params]) else await asyncio.to_thread(work)
+
+    async def prepare_chat(
+        self,
+        messages: Conversations,
+        sampling_params: Params = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Job]:
+        arguments = messages, sampling_params, chat_template_kwargs
+        work = partial(prepare_chat, self.frontend, *arguments, **options)
+        light = not options.get("tools") and _is_light(list(arguments))
+        return work() if light else await asyncio.to_thread(work)
+
+    def submit(self, jobs: Sequence[Job]) -> AsyncStream:
+        return self.frontend.submit_async(jobs)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+
+def _is_light(inputs: list[Any]) -> bool:
+    """Weighs characters and items, and stops at the limit. What it cannot weigh is heavy."""
+    weight = 0
+    while inputs and weight <= _LIGHT_WEIGHT:
+        match item := inputs.pop():
+            case None | int() | float():
+                pass
+            case str():
+                weight += len(item)
+            case list() | tuple() | dict():
+                weight += _CONTAINER_WEIGHT + len(item)
+                if weight <= _LIGHT_WEIGHT:
+                    inputs += item.values() if isinstance(item, dict) else item
+            case SamplingParams(structured_outputs=None, guided_decoding=None, bad_words=None):
+                inputs += item.logit_bias, item.allowed_token_ids, item.stop_token_ids
+            case _:
+                return False
+    return weight <= _LIGHT_WEIGHT

@@ -1,0 +1,126 @@
+"""Reading running batches from an event loop, which is woken once a step for all of them."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from headrace.api.batch import Batch, Joiner
+from headrace.api.job import Job
+from headrace.api.results import Chunk, RequestOutput
+from headrace.api.stream import BaseStream
+from headrace.contract.engine import Delta, Engine
+
+
+class _Inbox:
+    """Where a stream's chunks wait. The dispatcher holds this, so the stream can be dropped."""
+
+    __slots__ = ("batch", "ready", "take", "waiter")
+
+    def __init__(self, batch: Batch, ready: deque[Chunk]) -> None:
+        self.batch, self.ready = batch, ready
+        self.take: Callable[[Chunk], bool] | None = None
+        self.waiter: asyncio.Future[None] | None = None
+
+    def deliver(self, chunk: Chunk) -> None:
+        if self.take is None or self.ready or chunk.finish_reason or not self.take(chunk):
+            self.ready.append(chunk)
+            self.wake()
+
+    def wake(self) -> None:
+        waiter, self.waiter = self.waiter, None
+        if waiter is not None and not waiter.done():
+            waiter.set_result(None)
+
+
+class Dispatcher:
+    """The one sink that an event loop gives an engine."""
+
+    def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
+        self.engine, self.loop = engine, loop
+        self.inboxes: dict[str, _Inbox] = {}
+        self.sink = self._hand_over  # one object, as engines group deltas by their sink
+
+    def _hand_over(self, deltas: list[Delta]) -> None:
+        try:
+            self.loop.call_soon_threadsafe(self._dispatch, deltas)
+        except RuntimeError:  # the loop has closed, so nobody is reading
+            self.engine.abort(list(self.inboxes))
+
+    def _dispatch(self, deltas: list[Delta]) -> None:
+        inboxes = self.inboxes
+        for delta in deltas:
+            if (inbox := inboxes.get(delta.id)) is None:
+                continue
+            try:
+                if (chunk := inbox.batch.advance(delta)) is not None:
+                    if chunk.finish_reason:
+                        del inboxes[delta.id]
+                    inbox.deliver(chunk)
+            except Exception as error:  # its reader must hear of it, and no other reader
+                inbox.deliver(Chunk(0, 0, "", [], 0, 0, finish_reason="error", error=error))
+
+
+class AsyncStream(BaseStream):
+    """An async iterator of chunks. Stop strings take effect even while nobody reads."""
+
+    def __init__(self, dispatcher: Dispatcher, jobs: Sequence[Job], owner: object = None) -> None:
+        super().__init__(dispatcher.engine, jobs, owner)
+        self._dispatcher = dispatcher
+        self._inbox = _Inbox(self.batch, self._ready)
+        self.batch.submit(dispatcher.sink)
+        dispatcher.inboxes.update(dict.fromkeys(self.batch.unfinished, self._inbox))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        while not self._ready:
+            if not self.batch.unfinished:
+                raise StopAsyncIteration
+            await self._next_delivery()
+        return self._pop()
+
+    async def read(self) -> list[Chunk]:
+        """Every chunk that is ready, waiting for one if need be. Empty at the end."""
+        while not self._ready and self.batch.unfinished:
+            await self._next_delivery()
+        chunks = [self._pop()] if self._ready else []
+        while self._ready and self._ready[0].error is None:
+            chunks.append(self._ready.popleft())
+        return chunks
+
+    def intercept(self, take: Callable[[Chunk], bool] | None) -> None:
+        """Offer chunks to `take` as they arrive, which saves waking a task for each.
+
+        Those that it returns False for are read as usual, and so are the last of each choice and
+        any that would overtake an unread one.
+        """
+        self._inbox.take = take
+
+    async def results(self) -> list[RequestOutput]:
+        """Wait for whole results, in place of iterating."""
+        joiner = Joiner(self.batch)
+
+        def keep(chunk: Chunk) -> bool:
+            joiner.add((chunk,))
+            return True
+
+        with self:
+            self.intercept(keep)
+            while self._ready or self.batch.unfinished:
+                if not self._ready:
+                    await self._next_delivery()
+                joiner.add(self._pop_all())
+            return joiner.results()
+
+    def close(self) -> None:
+        for request_id in self.batch.unfinished:
+            self._dispatcher.inboxes.pop(request_id, None)
+        super().close()
+        if not self._dispatcher.loop.is_closed():
+            self._inbox.wake()
+
+    def _next_delivery(self) -> asyncio.Future[None]:
+        self._inbox.waiter = self._dispatcher.loop.create_future()
+        return self._inbox.waiter

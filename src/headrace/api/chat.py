@@ -1,0 +1,102 @@
+"""Renders a conversation, and works out how the reply to it will be laid out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from headrace.api.job import Reading
+from headrace.contract.errors import InvalidRequestError
+from headrace.text.files import resolve_chat_template
+from headrace.text.messages import Message, read_messages
+from headrace.text.reasoning import ThinkingFormat, thinking_format
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tools import HERMES, ToolChoice, read_tools, spell_out_tools, tool_format
+
+ContentFormat = Literal["auto", "string", "openai"]
+
+
+class ChatArguments(TypedDict, total=False):
+    chat_template: str | None
+    chat_template_content_format: ContentFormat
+    add_generation_prompt: bool | None  # None: unless the final message is continued
+    continue_final_message: bool
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: ToolChoice | None
+    parallel_tool_calls: bool
+
+
+class ChatRenderer:
+    """Serves all the conversations of one call."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        reasoning_parser: str | None,
+        tool_call_parser: str | None,
+        variables: Mapping[str, Any] | None,
+        arguments: ChatArguments,
+    ) -> None:
+        self.tools = read_tools(
+            arguments.get("tools"),
+            arguments.get("tool_choice"),
+            arguments.get("parallel_tool_calls", True),
+        )
+        source = arguments.get("chat_template")
+        source = None if source is None else resolve_chat_template(source)
+        self._tokenizer = tokenizer
+        self._template = tokenizer.template(source, with_tools=self.tools is not None)
+        self._thinking = thinking_format(reasoning_parser, self._template.source)
+        self._native_tools = tool_format(tool_call_parser, self._template.source)
+        self._variables = {**tokenizer.special_tokens_map, **(variables or {})}
+        self._continues = arguments.get("continue_final_message", False)
+        opens = arguments.get("add_generation_prompt")
+        self._opens = not self._continues if opens is None else opens
+        self._content_format = arguments.get("chat_template_content_format", "auto")
+        if self._content_format not in ("auto", "string", "openai"):
+            raise InvalidRequestError(
+                "chat_template_content_format must be 'auto', 'string' or 'openai'.",
+                "chat_template_content_format",
+            )
+
+    def render(self, conversation: Sequence[Message]) -> tuple[str, Reading]:
+        """The prompt, as `Tokenizer.encode_quoted` takes it, and how to read the reply."""
+        messages = read_messages(conversation, self._template)
+        last_content = messages[-1]["content"]
+        for message in messages:
+            if message["role"] in ("user", "tool"):  # their text must not be able to end a turn
+                message["content"] = self._tokenizer.quote(message["content"])
+        definitions = self.tools.definitions if self.tools else None
+        if self._native_tools is None:
+            messages, definitions = spell_out_tools(messages, definitions or []), None
+        if self._content_format == "openai":
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        text = self._template.render(
+            messages,
+            self._variables,
+            tools=definitions,
+            add_generation_prompt=self._opens,
+            continue_final_message=self._continues,
+        )
+        return text, self._reading(text, last_content if self._continues else "")
+
+    def _reading(self, prompt: str, reply_so_far: str) -> Reading:
+        thinking, opened = thinking_ahead(self._thinking, prompt, reply_so_far)
+        if self._variables.get("enable_thinking") is False and not opened:
+            thinking = None
+        if self.tools is None:
+            return Reading(thinking, opened)
+        names = frozenset(function.name for function in self.tools.callable)
+        return Reading(thinking, opened, self._native_tools or HERMES, names, self.tools.parallel)
+
+
+def thinking_ahead(
+    format: ThinkingFormat | None, prompt: str, reply_so_far: str = ""
+) -> tuple[ThinkingFormat | None, bool]:
+    """The thinking that a reply may begin with, and whether the prompt has opened it."""
+    if format is None:
+        return None, False
+    if prompt.rstrip().endswith(format.start) or (
+        reply_so_far.rfind(format.start) > reply_so_far.rfind(format.end)
+    ):
+        return format, True
+    over = bool(reply_so_far) or prompt.rstrip().endswith(format.end)
+    return None if over else format, False

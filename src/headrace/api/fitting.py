@@ -1,0 +1,45 @@
+"""Prompts that are too long: refusing huge ones quickly, and truncating when asked to."""
+
+from collections.abc import Callable
+
+from headrace.contract.errors import ContextLengthError
+from headrace.contract.params import SamplingParams
+
+_ALWAYS_COUNTED_CHARS = 1 << 16
+
+
+def encode_within(encode: Callable[[str], list[int]], text: str, context_tokens: int) -> list[int]:
+    """Encode `text`, giving up as soon as a part of it is far too long for the context."""
+    chars = max(_ALWAYS_COUNTED_CHARS, 16 * context_tokens)
+    while chars < len(text):
+        if (count := len(encode(text[:chars]))) > 2 * context_tokens:
+            raise ContextLengthError(
+                f"The prompt has {len(text)} characters, and the first {chars} alone make {count} "
+                f"tokens, in a context of {context_tokens}. Shorten it.",
+                "prompt",
+            )
+        chars *= 4
+    return encode(text)
+
+
+def truncate(
+    token_ids: list[int], opening: list[int], params: SamplingParams, context_tokens: int
+) -> list[int]:
+    """Apply `truncate_prompt_tokens`. `opening`, such as BOS, survives a cut on the left."""
+    keep = params.truncate_prompt_tokens
+    if keep == -1:
+        wanted = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
+        if wanted >= context_tokens:
+            raise ContextLengthError(
+                f"An answer of {wanted} tokens would fill the context of {context_tokens}, so "
+                "truncation would keep no prompt. Lower max_tokens.",
+                "max_tokens",
+            )
+        keep = context_tokens - wanted
+    if keep is None or len(token_ids) <= keep:
+        return token_ids
+    if params.truncation_side == "right":
+        return token_ids[:keep]
+    if len(opening) < keep and token_ids[: len(opening)] == opening:
+        return opening + token_ids[len(opening) - keep :]
+    return token_ids[-keep:]

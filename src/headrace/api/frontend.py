@@ -1,0 +1,83 @@
+"""An engine together with what every interface to it shares. Safe to use from any thread."""
+
+import itertools
+import random
+import secrets
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
+
+from headrace.api.job import Job
+from headrace.api.resolve import default_params
+from headrace.api.stream import Stream
+from headrace.contract.engine import Engine
+from headrace.contract.errors import InvalidRequestError
+from headrace.contract.settings import EngineSettings
+from headrace.text.reasoning import thinking_format
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tools import tool_format
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from headrace.api.async_stream import AsyncStream, Dispatcher
+
+
+class Frontend:
+    def __init__(self, engine: Engine, settings: EngineSettings | None = None) -> None:
+        """Of `settings`, only the seed and the parsers' names matter here."""
+        self.engine = engine
+        self.info = engine.describe()
+        self.settings = settings or EngineSettings(model=self.info.model)
+        _check_parsers(self.settings)
+        self.tokenizer = Tokenizer(self.info.tokenizer) if self.info.tokenizer else None
+        self.defaults = default_params(self.info)
+        self.seeds = random.Random(self.settings.seed)
+        self.job_numbers = itertools.count()
+        self.name = secrets.token_hex(6)  # in request ids, as front ends may share an engine
+        self._dispatchers: dict[AbstractEventLoop, Dispatcher] = {}
+
+    @classmethod
+    def start(cls, settings: EngineSettings) -> Self:
+        """Start an engine, which closes when the front end is dropped or the program ends."""
+        from headrace.engine import start_engine
+
+        _check_parsers(settings)  # before the wait for loading
+        engine = start_engine(settings)
+        try:
+            frontend = cls(engine, settings)
+        except BaseException:
+            engine.close()
+            raise
+        weakref.finalize(frontend, engine.close)
+        return frontend
+
+    def require_tokenizer(self, param: str = "prompt") -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequestError(
+                "Text needs a tokenizer. Send token ids, or start without skip_tokenizer_init.",
+                param,
+            )
+        return self.tokenizer
+
+    def submit(self, jobs: Sequence[Job]) -> Stream:
+        """Queue all the jobs, or raise and queue none. A job is submitted only once."""
+        return Stream(self.engine, jobs, owner=self)
+
+    def submit_async(self, jobs: Sequence[Job]) -> "AsyncStream":
+        """The same, for reading on the running event loop."""
+        import asyncio  # 25 ms that blocking callers need not pay
+
+        from headrace.api.async_stream import AsyncStream, Dispatcher
+
+        loop = asyncio.get_running_loop()
+        if (dispatcher := self._dispatchers.get(loop)) is None:
+            for closed in [other for other in list(self._dispatchers) if other.is_closed()]:
+                self._dispatchers.pop(closed, None)
+            dispatcher = self._dispatchers[loop] = Dispatcher(self.engine, loop)
+        return AsyncStream(dispatcher, jobs, owner=self)
+
+
+def _check_parsers(settings: EngineSettings) -> None:
+    thinking_format(settings.reasoning_parser, "")
+    tool_format(settings.tool_call_parser, "")

@@ -1,0 +1,223 @@
+"""Checks, renders and tokenizes prompts into jobs. Nothing here queues work.
+
+Long texts and grammars are handled without the GIL, so a thread can do this beside an event loop.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, TypedDict, Unpack, cast
+
+from msgspec.structs import replace
+
+from headrace.api.chat import ChatArguments, ChatRenderer, thinking_ahead
+from headrace.api.fitting import encode_within, truncate
+from headrace.api.frontend import Frontend
+from headrace.api.job import Job, Reading
+from headrace.api.prompts import (
+    Conversations,
+    Prompt,
+    Prompts,
+    list_conversations,
+    list_prompts,
+    one_each,
+    read_prompt,
+)
+from headrace.api.resolve import Resolved, resolve
+from headrace.contract.checks import check_request
+from headrace.contract.engine import Request, Thinking
+from headrace.contract.errors import InvalidRequestError
+from headrace.contract.params import SamplingParams, check_integer
+from headrace.text.detokenize import Texts
+from headrace.text.reasoning import thinking_format
+from headrace.text.tools import HERMES
+
+Params = SamplingParams | Sequence[SamplingParams | None] | None
+
+
+class Options(TypedDict, total=False):
+    priority: int | Sequence[int] | None  # lower goes first
+    cache_salt: str | None  # chosen by the caller
+    cache_scope: str  # chosen by a server, for each of its tenants
+    add_special_tokens: bool | None  # None: yes for text; no for chat, whose template has them
+    separate_reasoning: bool | None  # None: yes for chat; for text, if `reasoning_parser` is set
+
+
+class ChatOptions(Options, ChatArguments, total=False):
+    pass
+
+
+def prepare(
+    frontend: Frontend, prompts: Prompts, params: Params = None, **options: Unpack[Options]
+) -> list[Job]:
+    """One job for each prompt, or an error if any is wrong."""
+    _refuse_unknown(options, Options.__optional_keys__)
+    return _Call(frontend, None, cast(ChatOptions, options)).jobs(list_prompts(prompts), params)
+
+
+def prepare_chat(
+    frontend: Frontend,
+    messages: Conversations,
+    params: Params = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[ChatOptions],
+) -> list[Job]:
+    _refuse_unknown(options, ChatOptions.__optional_keys__)
+    prompts = [Prompt(messages=conversation or []) for conversation in list_conversations(messages)]
+    return _Call(frontend, chat_template_kwargs, options).jobs(prompts, params)
+
+
+def _refuse_unknown(options: Mapping[str, Any], known: frozenset[str]) -> None:
+    if unknown := options.keys() - known:
+        raise TypeError(
+            f"Unknown argument {min(unknown)!r}. Sampling values belong in SamplingParams; "
+            f"the other arguments are {', '.join(sorted(known))}."
+        )
+
+
+class _Call:
+    """What the prompts of one call share is worked out once."""
+
+    def __init__(
+        self, frontend: Frontend, variables: Mapping[str, Any] | None, options: ChatOptions
+    ) -> None:
+        self._frontend, self._variables, self._options = frontend, variables, options
+        self._resolved: dict[int, Resolved] = {}  # by the id of the user's params
+        self._grammars: dict[int, str | None] = {}  # by the id of the constraint
+
+    def jobs(self, prompts: list[Any], params: Params) -> list[Job]:
+        every_params = one_each("sampling_params", params, len(prompts))
+        priorities = one_each("priority", self._options.get("priority"), len(prompts))
+        jobs = []
+        try:
+            for prompt, given, priority in zip(prompts, every_params, priorities, strict=True):
+                jobs.append(self._job(read_prompt(prompt), self._resolve(given), priority))
+        except InvalidRequestError as error:
+            if len(prompts) > 1:
+                error.args = (f"Prompt {len(jobs)} of the batch: {error}",)
+            raise
+        return jobs
+
+    def _resolve(self, given: Any) -> Resolved:
+        if id(given) not in self._resolved:
+            if not isinstance(given, SamplingParams | None):
+                raise InvalidRequestError(
+                    f"sampling_params must be a SamplingParams; got a {type(given).__name__}.",
+                    "sampling_params",
+                )
+            front = self._frontend
+            params = given or SamplingParams()
+            self._resolved[id(given)] = resolve(params, front.defaults, front.info, front.tokenizer)
+        return self._resolved[id(given)]
+
+    def _job(self, prompt: Prompt, resolved: Resolved, priority: Any) -> Job:
+        front, params = self._frontend, resolved.params
+        text, reading = self._render(prompt)
+        token_ids = self._token_ids(prompt, text or "", params)
+        if prompt.messages is not None:
+            text = front.require_tokenizer().unquote(text or "")
+        separate = self._options.get("separate_reasoning")
+        if separate is None:
+            separate = prompt.messages is not None or front.settings.reasoning_parser is not None
+        grammar = self._grammar(params, reading)
+        # Unless thinking is set apart, a constraint covers the whole text.
+        waits = (separate and grammar is not None) or resolved.thinking_tokens is not None
+        number = next(front.job_numbers)
+        first = Request(
+            f"{front.name}-{number}",
+            token_ids,
+            min(resolved.max_tokens, front.info.max_model_len),
+            resolved.sampling,
+            min_tokens=params.min_tokens,
+            stop_token_ids=resolved.stop_token_ids,
+            seed=self._seed(params.seed),
+            cache_scope=self._cache_scope(prompt),
+            priority=check_integer("priority", priority or 0, -(2**63), 2**63 - 1),
+            grammar=grammar,
+            thinking=self._thinking(reading, resolved.thinking_tokens) if waits else None,
+            logprobs=resolved.logprobs,
+            prompt_logprobs=resolved.prompt_logprobs,
+            prompt_logprobs_from=max(1, min(params.prompt_logprobs_from, len(token_ids))),
+        )
+        check_request(first, front.info)
+        others = [
+            replace(first, id=f"{first.id}-{choice}", choice=choice, prompt_logprobs=None)
+            for choice in range(1, params.n)
+        ]
+        reading = reading if separate else replace(reading, thinking=None)
+        texts = self._texts(params, reading)
+        return Job(str(number), text, token_ids, params, [first, *others], reading, texts)
+
+    def _render(self, prompt: Prompt) -> tuple[str | None, Reading]:
+        if prompt.messages is not None:
+            return self._renderer.render(prompt.messages)
+        tokenizer = self._frontend.tokenizer
+        if tokenizer is None:
+            return prompt.text, Reading()
+        parser = self._frontend.settings.reasoning_parser
+        if (format := thinking_format(parser, tokenizer.chat_template or "")) is None:
+            return prompt.text, Reading()
+        ending = prompt.text
+        if ending is None:
+            last_ids = (prompt.token_ids or [])[-16:]
+            ending = tokenizer.decode(id for id in last_ids if 0 <= id < 2**32)
+        return prompt.text, Reading(*thinking_ahead(format, ending))
+
+    @cached_property
+    def _renderer(self) -> ChatRenderer:
+        tokenizer, settings = self._frontend.require_tokenizer("messages"), self._frontend.settings
+        parsers = settings.reasoning_parser, settings.tool_call_parser
+        return ChatRenderer(tokenizer, *parsers, self._variables, self._options)
+
+    def _token_ids(self, prompt: Prompt, text: str, params: SamplingParams) -> list[int]:
+        context_tokens = self._frontend.info.max_model_len
+        if prompt.token_ids is not None:
+            return truncate(prompt.token_ids, [], params, context_tokens)
+        special = self._options.get("add_special_tokens")
+        encode = partial(
+            self._frontend.require_tokenizer().encode_quoted,
+            add_special_tokens=prompt.messages is None if special is None else special,
+        )
+        if params.truncate_prompt_tokens is None:
+            return encode_within(encode, text, context_tokens)
+        return truncate(encode(text), encode(""), params, context_tokens)
+
+    def _grammar(self, params: SamplingParams, reading: Reading) -> str | None:
+        constraint = params.structured_outputs or params.guided_decoding
+        if constraint is None and reading.tools is None:
+            return None
+        if id(constraint) not in self._grammars:
+            from headrace.text.grammar import build_grammar  # imports llguidance
+
+            added_tokens = self._frontend.require_tokenizer("structured_outputs").added_tokens
+            tools = self._renderer.tools if reading.tools else None
+            grammar = build_grammar(constraint, tools, reading.tools or HERMES, added_tokens)
+            self._grammars[id(constraint)] = grammar
+        return self._grammars[id(constraint)]
+
+    def _thinking(self, reading: Reading, max_tokens: int | None) -> Thinking | None:
+        if reading.thinking is None:
+            return None
+        tokenizer = self._frontend.require_tokenizer()
+        start_ids, end_ids = (tuple(tokenizer.encode_continuation(m)) for m in reading.thinking)
+        return Thinking(end_ids, () if reading.thinking_opened else start_ids, max_tokens)
+
+    def _seed(self, seed: int | None) -> int:
+        return self._frontend.seeds.getrandbits(64) if seed is None or seed == -1 else seed % 2**64
+
+    def _cache_scope(self, prompt: Prompt) -> str:
+        salt = prompt.cache_salt or self._options.get("cache_salt") or ""
+        if not isinstance(salt, str) or len(salt) > 1024:
+            raise InvalidRequestError(
+                "cache_salt must be a string of at most 1024 characters.", "cache_salt"
+            )
+        scope = self._options.get("cache_scope", "")
+        return ascii((scope, salt)) if scope or salt else ""  # no salt can imitate another's scope
+
+    def _texts(self, params: SamplingParams, reading: Reading) -> Texts | None:
+        tokenizer = self._frontend.tokenizer
+        if tokenizer is None or not params.detokenize:
+            return None
+        hidden = tokenizer.pieces.special_ids if params.skip_special_tokens else frozenset()
+        if markers := reading.markers:
+            hidden = hidden.difference(map(tokenizer.added_tokens.get, markers))
+        return tokenizer.pieces.texts(hidden)

@@ -1,0 +1,90 @@
+"""Reading a running batch from a thread."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import Self
+
+from headrace.api.batch import Batch, Joiner
+from headrace.api.job import Job
+from headrace.api.results import Chunk, RequestOutput, Usage
+from headrace.contract.engine import Delta, Engine
+
+
+class BaseStream:
+    """Closing a stream, or dropping it, aborts the work that is left."""
+
+    def __init__(self, engine: Engine, jobs: Sequence[Job], owner: object) -> None:
+        self.batch = Batch(engine, jobs)
+        self._ready: deque[Chunk] = deque()
+        self._owner = owner  # dropping it would close the engine
+
+    @property
+    def usage(self) -> Usage:
+        """The totals so far, over every prompt and choice."""
+        return Usage.total(map(self.batch.usage, range(len(self.batch.jobs))))
+
+    def close(self) -> None:
+        self.batch.abort()
+        self._ready.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _pop(self) -> Chunk:
+        chunk = self._ready.popleft()
+        if chunk.error is not None:
+            self.close()
+            raise chunk.error
+        return chunk
+
+    def _pop_all(self) -> list[Chunk]:
+        chunks = list(self._ready)
+        self._ready.clear()
+        return chunks
+
+
+class Stream(BaseStream):
+    """An iterator of chunks. Choices interleave, and each ends with a `finish_reason`."""
+
+    def __init__(self, engine: Engine, jobs: Sequence[Job], owner: object = None) -> None:
+        self._steps: SimpleQueue[list[Delta]] = SimpleQueue()
+        super().__init__(engine, jobs, owner)
+        self.batch.submit(self._steps.put)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        if not self._wait():
+            raise StopIteration
+        return self._pop()
+
+    def results(self, watch: Callable[[list[Chunk]], None] | None = None) -> list[RequestOutput]:
+        """Wait for whole results, in place of iterating. `watch` sees the chunks go by."""
+        with self:
+            joiner = Joiner(self.batch)
+            while self._wait():
+                joiner.add(chunks := self._pop_all())
+                if watch is not None:
+                    watch(chunks)
+            return joiner.results()
+
+    def close(self) -> None:
+        super().close()
+        self._steps.put([])  # wakes a reader on another thread
+
+    def _wait(self) -> bool:
+        while not self._ready and self.batch.unfinished:
+            try:
+                self._ready.extend(filter(None, map(self.batch.advance, self._steps.get())))
+            except BaseException:  # Ctrl-C, above all: a notebook keeps the stream alive
+                self.close()
+                raise
+        return bool(self._ready)

@@ -1,0 +1,215 @@
+"""What a user may ask of one generation, under the names that vLLM and FastDeploy use."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, Literal, NoReturn, Self
+
+from msgspec import Struct
+
+from headrace.contract.errors import InvalidRequestError
+
+MAX_CHOICES = 1024
+MAX_STOP_STRINGS = 256
+MAX_BAD_WORDS = 10_000
+MAX_PHRASE_CHARS = 1024  # of one stop string or bad word
+MAX_COUNT = 2**31 - 1
+
+_NUMBER_RANGES = {
+    "temperature": (0.0, 1e6),
+    "top_p": (0.0, 1.0),
+    "min_p": (0.0, 1.0),
+    "presence_penalty": (-2.0, 2.0),
+    "frequency_penalty": (-2.0, 2.0),
+    "repetition_penalty": (1e-6, 1e6),
+}
+_INTEGER_RANGES = {
+    "n": (1, MAX_CHOICES),
+    "top_k": (-1, MAX_COUNT),
+    "seed": (-(2**63), 2**64 - 1),
+    "max_tokens": (0, 2**63 - 1),
+    "min_tokens": (0, MAX_COUNT),
+    "logprobs": (-1, MAX_COUNT),
+    "prompt_logprobs": (-1, MAX_COUNT),
+    "prompt_logprobs_from": (0, MAX_COUNT),
+    "reasoning_max_tokens": (-1, MAX_COUNT),
+    "thinking_token_budget": (-1, MAX_COUNT),
+    "truncate_prompt_tokens": (-1, MAX_COUNT),
+}
+_NEVER_NONE = ("n", "min_tokens", "prompt_logprobs_from")
+_SWITCHES = (
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
+    "detokenize",
+)
+_SYNONYMS = {
+    "reasoning_max_tokens": "thinking_token_budget",
+    "structured_outputs": "guided_decoding",
+}
+
+
+class StructuredOutputsParams(Struct, kw_only=True, repr_omit_defaults=True):
+    """The shape that a reply must have. Set exactly one field."""
+
+    json: Any = None  # a JSON schema as a dict or as text, or a pydantic class
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+    structural_tag: str | Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        fields = self.__struct_fields__
+        given = [name for name in fields if getattr(self, name) not in (None, False)]
+        if len(given) != 1:
+            raise InvalidRequestError(
+                f"Structured output takes exactly one of {', '.join(fields)}; "
+                f"got {' and '.join(given) or 'none'}.",
+                "structured_outputs",
+            )
+        for name in ("regex", "grammar"):
+            if not isinstance(value := getattr(self, name), str | None):
+                _refuse(name, value, "a string")
+        if self.choice is not None:
+            self.choice = _items("choice", self.choice, "a list of strings")
+            if not self.choice or not all(isinstance(item, str) for item in self.choice):
+                _refuse("choice", self.choice, "a list of one or more strings")
+
+
+GuidedDecodingParams = StructuredOutputsParams
+
+
+class SamplingParams(Struct, kw_only=True, repr_omit_defaults=True):
+    """How to generate. A field left None takes the checkpoint's default, or else a neutral one."""
+
+    n: int = 1
+    best_of: int | None = None
+    temperature: float | None = None  # 0 is greedy
+    top_p: float | None = None
+    top_k: int | None = None  # 0 and -1 are off
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None  # None and -1 draw a new seed for each prompt
+    max_tokens: int | None = None  # None is the rest of the context; 0 only reads the prompt
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    logit_bias: Mapping[int, float] | Mapping[str, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    logprobs: int | None = None  # alternatives beside each token; -1 is the whole vocabulary
+    prompt_logprobs: int | None = None
+    prompt_logprobs_from: int = 0  # earlier positions are not scored, so the cache can serve them
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    reasoning_max_tokens: int | None = None  # -1 is no limit
+    thinking_token_budget: int | None = None
+    truncate_prompt_tokens: int | None = None  # -1 keeps what fits
+    truncation_side: Literal["left", "right"] = "left"  # the side that is cut off
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _NUMBER_RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, _number(name, value, low, high))
+        for name, (low, high) in _INTEGER_RANGES.items():
+            if (value := getattr(self, name)) is not None or name in _NEVER_NONE:
+                setattr(self, name, check_integer(name, value, low, high))
+        for name in _SWITCHES:
+            if (value := getattr(self, name)) not in (True, False):
+                _refuse(name, value, "True or False")
+        self._copy_collections()
+        self._check_combinations()
+
+    def clone(self) -> Self:
+        """A copy, checked again, since fields may have been assigned to."""
+        twin = copy.copy(self)
+        twin.__post_init__()
+        return twin
+
+    def _copy_collections(self) -> None:
+        if self.stop is not None:
+            self.stop = _phrases("stop", self.stop, MAX_STOP_STRINGS)
+        if self.bad_words is not None:
+            self.bad_words = _phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
+        for name in ("stop_token_ids", "allowed_token_ids"):
+            if (value := getattr(self, name)) is not None:
+                ids = _items(name, value, "a list of token ids")
+                setattr(self, name, [check_integer(name, id, 0, MAX_COUNT) for id in ids])
+        if self.logit_bias is not None:
+            self.logit_bias = _logit_bias(self.logit_bias)
+
+    def _check_combinations(self) -> None:
+        if self.best_of not in (None, self.n):
+            _refuse("best_of", self.best_of, "left out: ask for n choices with logprobs, and pick")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            _refuse("min_tokens", self.min_tokens, f"at most max_tokens, {self.max_tokens}")
+        if self.allowed_token_ids == []:
+            _refuse("allowed_token_ids", [], "None, or at least one token id")
+        if self.stop and not self.detokenize:
+            _refuse("stop", self.stop, "left out when detokenize is False; use stop_token_ids")
+        if self.truncate_prompt_tokens == 0:
+            _refuse("truncate_prompt_tokens", 0, "1 or more, or -1 to keep what fits")
+        if self.truncation_side not in ("left", "right"):
+            _refuse("truncation_side", self.truncation_side, "'left' or 'right'")
+        for name in ("structured_outputs", "guided_decoding"):
+            if not isinstance(value := getattr(self, name), StructuredOutputsParams | None):
+                _refuse(name, value, "a StructuredOutputsParams")
+        for name, synonym in _SYNONYMS.items():
+            value, other = getattr(self, name), getattr(self, synonym)
+            if value is not None and other not in (None, value):
+                _refuse(synonym, other, f"left out, as it is another name for {name}")
+
+
+def check_integer(name: str, value: Any, low: float, high: float) -> int:
+    whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not whole or not low <= value <= high:
+        _refuse(name, value, f"a whole number from {low} to {high}")
+    return int(value)
+
+
+def _number(name: str, value: Any, low: float, high: float) -> float:
+    real = type(value) is float or (isinstance(value, Real) and not isinstance(value, bool))
+    if not real or not low <= value <= high:
+        _refuse(name, value, f"a number from {low:g} to {high:g}")
+    return float(value)
+
+
+def _items(name: str, value: Any, wanted: str) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        _refuse(name, value, wanted)
+    return list(value)
+
+
+def _phrases(name: str, value: Any, most: int) -> list[str]:
+    phrases = [value] if isinstance(value, str) else _items(name, value, "a list of strings")
+    if len(phrases) > most:
+        raise InvalidRequestError(f"{name} has {len(phrases)} strings; give at most {most}.", name)
+    for phrase in phrases:
+        if not isinstance(phrase, str) or not 0 < len(phrase) <= MAX_PHRASE_CHARS:
+            _refuse(name, phrase, f"text of 1 to {MAX_PHRASE_CHARS} characters")
+    return phrases
+
+
+def _logit_bias(biases: Any) -> dict[int, float]:
+    if not isinstance(biases, Mapping):
+        _refuse("logit_bias", biases, "a dict from token id to bias")
+    checked = {}
+    for key, value in biases.items():
+        id = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        bias = _number("logit_bias", value, -math.inf, math.inf)
+        checked[check_integer("logit_bias", id, 0, MAX_COUNT)] = max(-100.0, min(bias, 100.0))
+    return checked
+
+
+def _refuse(name: str, value: Any, wanted: str) -> NoReturn:
+    raise InvalidRequestError(f"{name} has the value {value!r:.80}; it must be {wanted}.", name)

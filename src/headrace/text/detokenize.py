@@ -1,0 +1,92 @@
+"""Turns generated tokens into text one at a time, at the cost of a dictionary lookup each."""
+
+import codecs
+import re
+from functools import cached_property
+
+import tokenizers
+
+# Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Pieces(dict[int, bytes]):
+    """The bytes that each token adds when it follows other text, worked out on first use."""
+
+    def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
+        added = tokenizer.get_added_tokens_decoder()
+        super().__init__((id, token.content.encode()) for id, token in added.items())
+        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self._tokenizer = tokenizer
+        self._texts: dict[frozenset[int], Texts] = {}
+
+    def __missing__(self, token_id: int) -> bytes:
+        piece = self[token_id] = self._spell(self._tokenizer.id_to_token(token_id))
+        return piece
+
+    def texts(self, hidden_ids: frozenset[int]) -> "Texts":
+        """The shared table for readers that do not want to see `hidden_ids`."""
+        if hidden_ids not in self._texts:
+            self._texts[hidden_ids] = Texts(self, hidden_ids)
+        return self._texts[hidden_ids]
+
+    def _spell(self, token: str | None) -> bytes:
+        if token is None:  # models often have more rows than their tokenizer has tokens
+            return b""
+        if self._is_byte_level and all(char in _BYTE_OF_CHAR for char in token):
+            return bytes(_BYTE_OF_CHAR[char] for char in token)
+        if self._has_byte_tokens and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoders treat a text's first token specially, so put another before it.
+        return self._decode("a", token).removeprefix(self._decode("a")).encode()
+
+    def _decode(self, *tokens: str) -> str:
+        decoder = self._tokenizer.decoder
+        return " ".join(tokens) if decoder is None else str(decoder.decode(list(tokens)))
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        return self._decode("a", "\u0120b") == "a b"
+
+    @cached_property
+    def _has_byte_tokens(self) -> bool:
+        return self._decode("<0x41>") == "A"
+
+
+class Texts(dict[int, str | None]):
+    """Each token's text, or None when it holds part of a character."""
+
+    def __init__(self, pieces: Pieces, hidden_ids: frozenset[int]) -> None:
+        super().__init__(dict.fromkeys(hidden_ids, ""))
+        self.pieces = pieces
+
+    def __missing__(self, token_id: int) -> str | None:
+        try:
+            text = self.pieces[token_id].decode()
+        except UnicodeDecodeError:
+            text = None
+        self[token_id] = text
+        return text
+
+
+class Detokenizer:
+    """One reply's text. A character comes out with its last byte, so never if it is cut short."""
+
+    __slots__ = ("_pending", "_texts")
+
+    def __init__(self, texts: Texts) -> None:
+        self._texts = texts
+        self._pending = b""
+
+    def feed(self, token_id: int) -> str:
+        text = self._texts[token_id]
+        if text is not None and not (self._pending and text):
+            return text
+        data = self._pending + self._texts.pieces[token_id]
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._pending = data[used:]
+        return text

@@ -1,0 +1,120 @@
+"""Chat templates: sandboxed Jinja, in the dialect that Hugging Face checkpoints are written in."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from datetime import datetime
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from headrace.contract.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
+
+_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_END = secrets.token_hex(16)
+
+
+class ChatTemplate:
+    def __init__(self, source: str) -> None:
+        from jinja2 import TemplateSyntaxError
+
+        self.source = source
+        self.quoted_words = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", source))
+        try:
+            self._compiled = _environment().from_string(source)
+        except TemplateSyntaxError as error:
+            raise InvalidRequestError(
+                f"Line {error.lineno} of the chat template is not valid Jinja: {error.message} "
+                "Repair it, or give another chat_template.",
+                "chat_template",
+            ) from None
+
+    def render(
+        self,
+        messages: list[dict[str, Any]],
+        variables: Mapping[str, Any],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+    ) -> str:
+        if add_generation_prompt and continue_final_message:
+            raise InvalidRequestError(
+                "add_generation_prompt starts a new message and continue_final_message extends "
+                "the last one. Set only one of them.",
+                "continue_final_message",
+            )
+        for name in _OWN_VARIABLES:
+            if name in variables:
+                raise InvalidRequestError(
+                    f"chat_template_kwargs cannot set {name!r}. Pass it as an argument of its own.",
+                    "chat_template_kwargs",
+                )
+        if continue_final_message:
+            messages = [*messages[:-1], _with_end_mark(messages[-1])]
+        own = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        try:
+            text = self._compiled.render({**variables, **own})
+        except Exception as error:  # a template is a program, and can fail like any other
+            raise InvalidRequestError(
+                f"The chat template refused these messages: {error}", "messages"
+            ) from None
+        return _cut_at_end_mark(text) if continue_final_message else text
+
+
+@lru_cache(maxsize=16)
+def compile_template(source: str) -> ChatTemplate:
+    return ChatTemplate(source)
+
+
+def _with_end_mark(message: dict[str, Any]) -> dict[str, Any]:
+    content = message["content"]
+    mark = _END if isinstance(content, str) else [{"type": "text", "text": _END}]
+    return message | {"content": content + mark}
+
+
+def _cut_at_end_mark(text: str) -> str:
+    kept, mark, _ = text.rpartition(_END)
+    if not mark:
+        raise InvalidRequestError(
+            "The chat template leaves out the last message, so it cannot be continued.",
+            "continue_final_message",
+        )
+    return kept
+
+
+@cache
+def _environment() -> "Environment":
+    # Importing jinja2 takes 50 ms, which plain prompts need not pay.
+    from jinja2 import TemplateError, nodes
+    from jinja2.ext import Extension
+    from jinja2.parser import Parser
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    class Generation(Extension):
+        """`{% generation %}` marks text for training. Here it only encloses it."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Parser) -> list[nodes.Node]:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    def raise_exception(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", Generation]
+    )
+    environment.filters["tojson"] = to_json
+    environment.globals["raise_exception"] = raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """JSON as models saw it in training: Jinja's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)

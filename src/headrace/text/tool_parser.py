@@ -1,0 +1,244 @@
+"""Picks tool calls out of a reply as it streams.
+
+Calls are read a character at a time by generators, so the result cannot depend on how the text
+was cut. Until a call's name is known its text is kept, and is content if it proves to be no call.
+"""
+
+import json
+import secrets
+from collections.abc import Callable, Collection, Generator
+from typing import TypeVar
+
+from msgspec import Struct
+
+from headrace.text.scanner import TrimmingScanner
+from headrace.text.tools import HERMES, MISTRAL, ToolFormat
+
+T = TypeVar("T")
+# Is sent characters. It starts on its own first character, and returns on its last.
+Reader = Generator[None, str, T]
+
+
+class ToolCallDelta(Struct):
+    """A piece of a call. The first piece of each has its `id` and `name`."""
+
+    index: int
+    arguments: str = ""
+    id: str | None = None
+    name: str | None = None
+
+
+class _NoCall(Exception):
+    """The text stopped looking like a call."""
+
+
+class ToolCallParser:
+    def __init__(self, format: ToolFormat, names: Collection[str], parallel: bool) -> None:
+        self._format, self._names, self._parallel = format, names, parallel
+        self._is_mistral = format.marker == MISTRAL.marker
+        self._scanner = TrimmingScanner([format.marker])
+        self._reader: Reader[None] | None = None
+        self._char = ""  # the character being looked at
+        self._marker = ""  # the marker being followed, until it leads to a call
+        self._unclaimed: list[str] = []  # read since, and not yet known to be part of a call
+        self._deltas: list[ToolCallDelta] = []
+        self._calls = 0  # whose names are known
+        self._whole_calls = 0  # whose arguments have ended too
+        self._in_call = False
+        if format.bare:
+            self._follow("")
+
+    @property
+    def called(self) -> bool:
+        """There were calls, and every one is whole."""
+        return 0 < self._whole_calls == self._calls
+
+    @property
+    def done(self) -> bool:
+        """The only call that was allowed has been made."""
+        return not self._parallel and self._whole_calls > 0
+
+    def feed(self, text: str) -> str:
+        """The content that `text` adds. Pieces of calls wait for `take`."""
+        content = ""
+        while text and not self.done:
+            if self._reader is None:
+                content += self._scanner.feed(text)
+                if self._scanner.found is None:
+                    break
+                text = self._scanner.rest
+                self._follow(self._scanner.flush() + self._scanner.found)
+            else:
+                text = self._send(self._reader, text)
+                content += self._marker if self._reader is None else ""
+        return content
+
+    def take(self) -> list[ToolCallDelta]:
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def flush(self, cut_short: bool) -> str:
+        """The content that was held back. Markup that `max_tokens` cut short is not content."""
+        if self._reader is None:
+            held = self._scanner.flush()
+        elif self._in_call or (cut_short and (self._marker or self._calls)):
+            held = ""
+        else:
+            held = self._marker + "".join(self._unclaimed)
+        return held.rstrip() if self._calls else held
+
+    def _follow(self, marker: str) -> None:
+        self._marker, self._unclaimed = marker, []
+        self._reader = self._read_calls()
+        next(self._reader)
+
+    def _send(self, reader: Reader[None], text: str) -> str:
+        """Give `text` to the reader. If that ends, return what is left to scan as content."""
+        for at, char in enumerate(text):
+            self._unclaimed.append(char)
+            try:
+                reader.send(char)
+            except (_NoCall, StopIteration):
+                self._reader = None
+                return "".join(self._unclaimed) + text[at + 1 :]
+            if self.done:
+                break
+        return ""
+
+    def _read_calls(self) -> Reader[None]:
+        yield from self._next_word()
+        if self._char == "[":
+            yield from self._next_word()
+        if self._is_mistral and self._char != "{":
+            yield from self._read_named_call()
+        else:
+            yield from self._read_object_call()
+        while self._char != "<":
+            if self._char == "{":
+                yield from self._read_object_call()
+            elif self._char in ",;]}":
+                self._unclaimed.clear()
+                yield from self._next_word()
+            else:
+                return
+        for char in HERMES.after.strip()[1:]:
+            self._char = yield
+            self._expect(char)
+        self._unclaimed.clear()
+
+    def _read_named_call(self) -> Reader[None]:
+        """`name[ARGS]{...}`, where `[ARGS]` may be missing or follow `[CALL_ID]id`."""
+        head = ""
+        while self._char != "{":
+            head += self._char
+            self._char = yield
+            if self._char.isspace() or len(head) > 256:
+                raise _NoCall
+        self._announce(head.partition("[")[0])
+        try:
+            yield from self._read_container(self._add_arguments)
+            self._whole_calls += 1
+        finally:
+            self._leave_call()
+
+    def _read_object_call(self) -> Reader[None]:
+        """`{"name": ..., "arguments": ...}`. Once it has a name, a fault only ends the call."""
+        try:
+            yield from self._read_members()
+        except _NoCall:
+            if not self._in_call:
+                raise
+        self._leave_call()
+
+    def _read_members(self) -> Reader[None]:
+        early: list[str] = []  # arguments that come before the name
+        has_arguments = False
+        self._expect("{")
+        while self._char != "}":
+            yield from self._next_word()
+            key = yield from self._read_string()
+            yield from self._next_word()
+            self._expect(":")
+            yield from self._next_word()
+            if key == "name" and not self._in_call:
+                self._announce((yield from self._read_string()))
+                self._add_arguments("".join(early))
+                self._whole_calls += has_arguments
+            elif key in ("arguments", "parameters") and self._char in '{"' and not has_arguments:
+                yield from self._read_value(self._add_arguments if self._in_call else early.append)
+                has_arguments = True
+                self._whole_calls += self._in_call
+            elif self._in_call or self._marker or key == "type":
+                yield from self._read_value(lambda _: None)
+            else:
+                raise _NoCall
+            yield from self._next_word()
+            while self._char.isalnum() or self._char in ".+-":  # the rest of a number or of null
+                yield from self._next_word()
+            self._expect(",}")
+        if not self._in_call:
+            raise _NoCall
+        if not has_arguments:
+            self._add_arguments("{}")
+            self._whole_calls += 1
+
+    def _read_value(self, write: Callable[[str], None]) -> Reader[None]:
+        if self._char == '"':  # some models quote their arguments
+            write((yield from self._read_string()))
+        elif self._char in "{[":
+            yield from self._read_container(write)
+
+    def _read_container(self, write: Callable[[str], None]) -> Reader[None]:
+        depth, quoted, escaped = 0, False, False
+        while True:
+            char = self._char
+            if quoted:
+                quoted, escaped = escaped or char != '"', not escaped and char == "\\"
+            elif char == "<":  # the closing tag, too early
+                raise _NoCall
+            else:
+                quoted = char == '"'
+                depth += (char in "{[") - (char in "}]")
+            write(char)
+            if depth == 0:
+                return
+            self._char = yield
+
+    def _read_string(self) -> Reader[str]:
+        self._expect('"')
+        text, escaped = "", False
+        while True:
+            self._char = char = yield
+            if char == '"' and not escaped:
+                break
+            text, escaped = text + char, not escaped and char == "\\"
+        try:
+            return str(json.loads(f'"{text}"', strict=False)).encode(errors="replace").decode()
+        except ValueError:
+            raise _NoCall from None
+
+    def _next_word(self) -> Reader[None]:
+        self._char = yield
+        while self._char.isspace():
+            self._char = yield
+
+    def _expect(self, chars: str) -> None:
+        if self._char not in chars:
+            raise _NoCall
+
+    def _announce(self, name: str) -> None:
+        # With no marker, only a tool's name tells a call from an answer in JSON.
+        if not name or not (self._marker or self._calls or name in self._names):
+            raise _NoCall
+        # Mistral's templates insist on nine letters or digits when the call is sent back.
+        id = secrets.token_hex(5)[:9] if self._is_mistral else f"call_{secrets.token_hex(12)}"
+        self._deltas.append(ToolCallDelta(self._calls, "", id, name))
+        self._calls, self._in_call, self._marker = self._calls + 1, True, ""
+
+    def _add_arguments(self, text: str) -> None:
+        if not self._deltas:
+            self._deltas.append(ToolCallDelta(self._calls - 1))
+        self._deltas[-1].arguments += text
+
+    def _leave_call(self) -> None:
+        self._in_call, self._unclaimed = False, [self._char]

@@ -1,0 +1,202 @@
+import asyncio
+import logging
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import headrace
+from headrace import AsyncLLM, BatchError, EngineError, InvalidRequestError, SamplingParams
+
+ENDLESS = SamplingParams(ignore_eos=True)
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def echo(request):
+    return request.token_ids
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 10
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def test_importing_is_light_and_leaves_logging_alone():
+    code = (
+        "import logging, sys, threading; logging.basicConfig(); before = logging.root.handlers[:]\n"
+        "import headrace; assert not {'msgspec', 'numpy', 'tokenizers'} & set(sys.modules)\n"
+        "from headrace import *; assert not {'numba', 'torch', 'jinja2'} & set(sys.modules)\n"
+        f"assert logging.root.handlers == before and logging.root.level == {logging.WARNING}\n"
+        "assert threading.active_count() == 1"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert all(
+        issubclass(getattr(headrace, n), headrace.HeadraceError)
+        for n in dir(headrace)
+        if "Error" in n
+    )
+
+
+def test_the_progress_bar_shows_live_speeds_and_can_be_turned_off(scripted, capsys):
+    llm = scripted("x" * 30, step_s=0.01)
+    [shown] = llm.generate("Hi")
+    assert re.search(
+        r"Processed prompts.* 0/1 .*input [1-9].*output [1-9]", capsys.readouterr().err
+    )
+    llm.engine.step_s = 0
+    assert llm.generate("Hi", use_tqdm=False)[0].outputs == shown.outputs
+    assert capsys.readouterr().err == ""
+
+
+def test_threads_share_an_engine_and_get_their_own_results(scripted):
+    llm = scripted(echo)
+    batches = [[f"{thread}:{i}" for i in range(125)] for thread in range(8)]
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda batch: llm.generate(batch, use_tqdm=False), batches))
+    assert [[result.outputs.text for result in batch] for batch in results] == batches
+
+
+@pytest.mark.parametrize("end", [lambda llm: llm.close(), lambda llm: llm.engine.fail("Broken.")])
+def test_waiting_calls_raise_when_the_engine_ends(scripted, end):
+    llm = scripted("x", step_s=0.01)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(llm.generate, ["a", "b"], ENDLESS, False)
+        wait_until(lambda: llm.stats().running)
+        end(llm)
+        assert isinstance(waiting.exception(10), EngineError)
+    with pytest.raises(EngineError):
+        llm.generate("a")
+
+
+def test_ctrl_c_aborts_the_batch(scripted):
+    llm = scripted("x", step_s=0.01)
+    main = threading.main_thread().ident
+    threading.Timer(0.1, signal.pthread_kill, (main, signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate(["a", "b"], ENDLESS, use_tqdm=False)
+    assert len(llm.engine.aborted) == 2
+
+
+def test_leaving_a_stream_aborts_it(scripted):
+    llm = scripted("x", step_s=0.01)
+    for _ in llm.stream("a", ENDLESS):
+        break
+    assert len(llm.engine.aborted) == 1
+    with llm.stream("a", ENDLESS) as stream:
+        next(stream)
+    assert (len(llm.engine.aborted), list(stream)) == (2, [])
+
+
+def test_one_prompts_failure_loses_no_other_result(scripted):
+    def script(request):
+        if len(request.token_ids) == 3:
+            raise ValueError("The grammar is too complex.")
+        return "fine"
+
+    llm = scripted(script)
+    with pytest.raises(BatchError, match="Prompt 1: The grammar") as caught:
+        llm.generate(["a", "bad", "c"])
+    assert [(r.outputs.text, r.error_code) for r in caught.value.results] == [
+        ("fine", 200),
+        ("", 400),
+        ("fine", 200),
+    ]
+    with pytest.raises(InvalidRequestError, match="too complex"):
+        list(llm.stream("bad"))
+
+
+def test_async_calls_match_blocking_ones_on_any_loop(scripted):
+    llm = scripted(echo)
+    async_llm, params = AsyncLLM.from_frontend(llm.frontend), SamplingParams(n=2, logprobs=1)
+    prompts = ["short", "long " * 420]
+
+    async def main():
+        results = await asyncio.gather(*(async_llm.generate(p, params) for p in prompts))
+        text = "".join([chunk.text async for chunk in async_llm.stream("streamed")])
+        return [result.outputs for [result] in results], text
+
+    expected = [result.outputs for result in llm.generate(prompts, params)]
+    assert asyncio.run(main()) == asyncio.run(main()) == (expected, "streamed")
+
+
+def test_a_loop_has_one_sink_and_large_input_is_prepared_off_it(scripted, monkeypatch):
+    llm = scripted("x", kind=AsyncLLM)
+    sinks, threads = [], []
+    tokenizer, submit = llm.get_tokenizer(), llm.engine.submit
+    monkeypatch.setattr(llm.engine, "submit", lambda r, sink: (sinks.append(sink), submit(r, sink)))
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda *_: threads.append(threading.get_ident()) or [5]
+    )
+
+    async def main():
+        await llm.chat(HELLO)
+        await llm.chat([{"role": "user", "content": "long " * 1000}])
+
+    asyncio.run(main())
+    assert sinks[0] is sinks[1]
+    assert [thread == threading.get_ident() for thread in threads] == [True, False]
+
+
+def test_cancelling_or_leaving_an_async_call_aborts_it(scripted):
+    llm = scripted("x", step_s=0.01, kind=AsyncLLM)
+
+    async def main():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(llm.generate("a", ENDLESS), 0.05)
+        assert len(llm.engine.aborted) == 1
+        async for _ in llm.stream_chat(HELLO, ENDLESS):
+            break
+        await asyncio.sleep(0.02)
+        assert len(llm.engine.aborted) == 2
+
+    asyncio.run(main())
+
+
+def test_work_is_dropped_when_its_loop_closes(scripted):
+    llm = scripted("x", step_s=0.01, kind=AsyncLLM)
+
+    async def main():
+        return llm.submit(await llm.prepare("a", ENDLESS))
+
+    with asyncio.run(main()):
+        wait_until(lambda: llm.engine.aborted)
+
+
+def test_a_slow_reader_gets_chunks_in_bulk_and_then_the_error(scripted):
+    llm = scripted("x", step_s=0.002, kind=AsyncLLM)
+
+    async def main():
+        stream = llm.submit(await llm.prepare("a", ENDLESS))
+        while stream.usage.completion_tokens < 3:
+            await asyncio.sleep(0.002)
+        llm.close()
+        await asyncio.sleep(0.002)
+        assert len(await stream.read()) == stream.usage.completion_tokens
+        with pytest.raises(EngineError, match="closed"):
+            await stream.read()
+
+    asyncio.run(main())
+
+
+def test_intercepted_chunks_stay_in_order(scripted):
+    llm = scripted("abcdefgh", step_s=0.002, kind=AsyncLLM)
+    seen = []
+
+    def take(chunk):
+        return chunk.text != "c" and not seen.append(chunk.text)
+
+    async def main():
+        stream = llm.submit(await llm.prepare("a"))
+        stream.intercept(take)
+        async for chunk in stream:
+            seen.append(chunk.text.upper())
+
+    asyncio.run(main())
+    assert seen[:3] == ["a", "b", "C"] and "".join(seen).lower() == "abcdefgh"
