@@ -4,10 +4,11 @@ Kernels check no bounds, so the engine runs these on everything it receives. Fro
 too, to refuse a request before they start a reply.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import chain
 
-from headrace.contract.engine import EngineInfo, Request
+from headrace.contract.engine import EngineInfo, Request, Sampling
 from headrace.contract.errors import ContextLengthError, InvalidRequestError
 
 
@@ -23,6 +24,7 @@ def check_token_ids(ids: Sequence[int], vocab_size: int, param: str) -> None:
 
 def check_request(request: Request, info: EngineInfo) -> None:
     _check_counts(request)
+    _check_sampling(request.sampling)
     _check_fits(request, info.max_model_len)
     sampling, thinking = request.sampling, request.thinking
     for param, ids in (
@@ -34,6 +36,8 @@ def check_request(request: Request, info: EngineInfo) -> None:
         ("thinking", thinking.start_ids + thinking.end_ids if thinking else ()),
     ):
         check_token_ids(ids, info.vocab_size, param)
+    if not all(sampling.bad_token_sequences) or (thinking and not thinking.end_ids):
+        raise InvalidRequestError("A bad word or the end of thinking has no tokens. Give it one.")
     if request.grammar is not None and info.tokenizer is None:
         raise InvalidRequestError(
             "Structured output needs a tokenizer. Start without skip_tokenizer_init.",
@@ -52,9 +56,27 @@ def _check_counts(request: Request) -> None:
         ("logprobs", request.logprobs, 0),
         ("prompt_logprobs", request.prompt_logprobs, 0),
         ("prompt_logprobs_from", request.prompt_logprobs_from, 1),
+        ("reasoning_max_tokens", request.thinking.max_tokens if request.thinking else 0, 0),
     ):
         if value is not None and value < least:
             raise InvalidRequestError(f"{param} is {value}; it must be {least} or more.", param)
+    if request.seed >= 1 << 64 or request.choice >= 1 << 31:
+        raise InvalidRequestError("The seed must fit in 64 bits, and the choice in 31.", "seed")
+
+
+def _check_sampling(sampling: Sampling) -> None:
+    """Only what would derail a kernel. `SamplingParams` holds users to narrower ranges."""
+    for param, valid in (
+        ("temperature", sampling.temperature == 0 or 1e-30 < sampling.temperature < 1e30),
+        ("top_p", 0 <= sampling.top_p <= 1),
+        ("top_k", sampling.top_k >= 0),
+        ("min_p", 0 <= sampling.min_p <= 1),
+        ("presence_penalty", math.isfinite(sampling.presence_penalty)),
+        ("frequency_penalty", math.isfinite(sampling.frequency_penalty)),
+        ("repetition_penalty", 0 < sampling.repetition_penalty < math.inf),
+    ):
+        if not valid:
+            raise InvalidRequestError(f"{param} cannot be {getattr(sampling, param)}.", param)
 
 
 def _check_fits(request: Request, context_tokens: int) -> None:

@@ -3,7 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
 from msgspec import Meta, Struct
@@ -19,8 +19,19 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     revision: Annotated[
         str | None, Meta(description="The branch, tag or commit of a Hugging Face model.")
     ] = None
+    served_model_name: Annotated[
+        str | None, Meta(description="The name that a server answers to. Default: the model's.")
+    ] = None
     chat_template: Annotated[
         str | None, Meta(description="A Jinja template, or its file, to replace the model's.")
+    ] = None
+    reasoning_parser: Annotated[
+        str | None,
+        Meta(description="qwen3, deepseek_r1, mistral or none. Default: follows the template."),
+    ] = None
+    tool_call_parser: Annotated[
+        str | None,
+        Meta(description="hermes, llama3_json or mistral. Default: follows the template."),
     ] = None
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2)] | None,
@@ -61,10 +72,62 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     skip_tokenizer_init: Annotated[
         bool, Meta(description="Load no tokenizer: prompts and outputs are token ids.")
     ] = False
+    enable_chunked_prefill: Annotated[
+        bool, Meta(description="Cut long prompts into chunks, so that streams keep flowing.")
+    ] = True
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        Meta(description="The share of the device's free memory for weights and KV cache."),
+    ] = None
+    num_gpu_blocks_override: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="The KV cache's size in blocks of block_size tokens."),
+    ] = None
+    block_size: Annotated[
+        int, Meta(ge=16, multiple_of=16, description="Tokens in a block: a multiple of 16.")
+    ] = 16
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half"],
+        Meta(description="auto, bfloat16 or float16. The CPU's 16-bit format is finer than both."),
+    ] = "auto"
+    quantization: Annotated[None, Meta(description="Only 16-bit weights are supported.")] = None
+    tensor_parallel_size: Annotated[Literal[1], Meta(description="Only 1 is supported.")] = 1
+    data_parallel_size: Annotated[Literal[1], Meta(description="Only 1 is supported.")] = 1
+    enforce_eager: Annotated[bool, Meta(description="Capture no CUDA graphs.")] = False
+    # vLLM's and FastDeploy's arguments whose accepted values headrace always satisfies.
+    trust_remote_code: Annotated[
+        bool, Meta(description="Permits a checkpoint's own code, which headrace never runs.")
+    ] = False
+    swap_space: Annotated[
+        float, Meta(ge=0, description="GiB allowed for swapping, of which headrace uses none.")
+    ] = 0
+    disable_log_stats: Annotated[
+        bool, Meta(description="Log no periodic statistics, as is always the case.")
+    ] = True
+    enable_logprob: Annotated[bool, Meta(description="Logprobs are always available.")] = True
+    guided_decoding_backend: Annotated[
+        str, Meta(description="Structured output is always available, through llguidance.")
+    ] = "auto"
+    tokenizer_mode: Annotated[Literal["auto", "hf"], Meta(description="auto or hf.")] = "auto"
+    kv_cache_dtype: Annotated[Literal["auto"], Meta(description="auto: 16 bits.")] = "auto"
+
+
+_RENAMED = {"kv_cache_memory_bytes": "kv_cache_memory"}
+_REFUSED = {
+    "kv_cache_ratio": "Prefill and decode share one pool: set its size with kv_cache_memory.",
+    "speculative_config": "There are no draft models to configure.",
+    "splitwise_role": "Any worker can take either role.",
+}
 
 
 def parse_settings(arguments: Mapping[str, Any]) -> EngineSettings:
     """Check keyword arguments as users write them."""
+    arguments = {_RENAMED.get(name, name): value for name, value in arguments.items()}
+    if "use_cudagraph" in arguments:
+        arguments["enforce_eager"] = not arguments.pop("use_cudagraph")
+    for name, reason in _REFUSED.items():
+        if arguments.pop(name, None) not in (None, "mixed"):
+            raise SettingsError(f"headrace has no {name}. {reason} Remove the argument.")
     known = EngineSettings.__struct_fields__
     for name in arguments:
         if name not in known:
@@ -74,4 +137,6 @@ def parse_settings(arguments: Mapping[str, Any]) -> EngineSettings:
     try:
         return msgspec.convert(plain, EngineSettings)
     except msgspec.ValidationError as error:
-        raise SettingsError(f"Bad engine argument: {error}.") from None
+        hints = get_type_hints(EngineSettings, include_extras=True)
+        help_ = [hints[n].__metadata__[0].description for n in known if f"`$.{n}`" in str(error)]
+        raise SettingsError(" ".join([f"Bad engine argument: {error}.", *help_])) from None

@@ -1,0 +1,1 @@
+"""Devices. Each implements `Ops`, which models are written against, and `Backend`."""

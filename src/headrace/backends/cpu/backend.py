@@ -1,0 +1,66 @@
+"""`Backend` on the CPU."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends import host
+from headrace.backends.backend import Capacity, Draw, Drawn, Forward, Span
+from headrace.backends.cpu import simd
+from headrace.backends.cpu.pool import Pool
+from headrace.backends.cpu.recorder import Recorder, page_values
+from headrace.backends.cpu.sampler import Sampler
+from headrace.backends.cpu.step import Step
+from headrace.backends.cpu.weights import WeightStore
+from headrace.backends.ops import Attention
+
+
+class CpuBackend:
+    name = f"cpu int16 {simd.TRIPLE} fma={simd.FUSED} half={simd.NATIVE_HALF}"
+
+    def __init__(self, threads: int | None = None) -> None:
+        self._pool = Pool(threads or host.usable_cores())
+
+    def free_bytes(self) -> int:
+        return host.free_memory_bytes()
+
+    def weight_bytes(self, parameters: int) -> int:
+        return 2 * parameters
+
+    def page_bytes(self, layer: Attention) -> int:
+        return 2 * page_values(layer)
+
+    def load(self, forward: Forward, capacity: Capacity) -> str:
+        self._step, weights = Step(capacity, self._pool.threads), WeightStore(self._pool)
+        recorder = Recorder(self._step, weights, capacity)
+        self._logits = forward(recorder)
+        self._program, self._caches = recorder.tape.finish(self._pool.threads), recorder.caches
+        self._sampler = Sampler(self._logits, self._pool)
+        return weights.digest.hexdigest()
+
+    def forward(self, spans: Sequence[Span]) -> None:
+        self._step.fill(spans)
+        self._pool.run(self._program)
+
+    def sample(self, draws: Sequence[Draw]) -> Drawn:
+        return self._sampler.sample(draws)
+
+    def logits(self) -> NDArray[np.float32]:
+        return np.array(self._logits.data[: self._step.outputs.count[0], : self._logits.width])
+
+    def read_pages(self, pages: Sequence[int]) -> NDArray[np.uint8]:
+        index = np.asarray(pages)
+        return np.concatenate([cache[index].ravel() for cache in self._caches]).view(np.uint8)
+
+    def write_pages(self, pages: Sequence[int], content: NDArray[np.uint8]) -> None:
+        index = np.asarray(pages)
+        ends = np.cumsum([len(index) * cache.shape[1] for cache in self._caches])
+        layers = np.split(content.view(np.uint16), ends[:-1])
+        for cache, values in zip(self._caches, layers, strict=True):
+            cache[index] = values.reshape(len(index), cache.shape[1])
+
+    def close(self) -> None:
+        self._pool.close()
+        for name in ("_logits", "_program", "_caches", "_sampler"):
+            vars(self).pop(name, None)

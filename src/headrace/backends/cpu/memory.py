@@ -1,0 +1,44 @@
+"""Zeroed, aligned arrays that take physical memory only as they are written."""
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_HUGE_PAGE = 2 << 20
+_BLOCK = 64 << 20
+_LINE = 64
+
+
+def round_up(n: int, multiple: int) -> int:
+    return n + -n % multiple
+
+
+def reserve(shape: int | tuple[int, ...], dtype: DTypeLike, *, huge: bool = True) -> NDArray[Any]:
+    """An array with a mapping of its own."""
+    size = math.prod(np.atleast_1d(shape).tolist()) * np.dtype(dtype).itemsize
+    huge = huge and size >= _HUGE_PAGE
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE * huge, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge:
+        with contextlib.suppress(AttributeError, OSError):  # only some kernels have huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(mapping, np.uint8)
+    start = -block.ctypes.data % _HUGE_PAGE if huge else 0
+    return block[start : start + size].view(dtype).reshape(shape)
+
+
+class Arena:
+    """Places arrays one after another, so that small ones share huge pages too."""
+
+    def __init__(self) -> None:
+        self._free: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def take(self, count: int, dtype: DTypeLike) -> NDArray[Any]:
+        size = count * np.dtype(dtype).itemsize
+        if size > len(self._free):
+            self._free = reserve(max(size, _BLOCK), np.uint8)
+        taken, self._free = self._free[:size], self._free[round_up(size, _LINE) :]
+        return taken.view(dtype)

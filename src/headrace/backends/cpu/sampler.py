@@ -1,0 +1,71 @@
+"""Hands a step's draws to the sampling kernel and collects what it picked."""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from headrace.backends.backend import Draw, Drawn
+from headrace.backends.cpu import sampling
+from headrace.backends.cpu.pool import Pool
+from headrace.backends.cpu.recorder import Rows
+from headrace.backends.cpu.tape import Items, Tape
+from headrace.contract.engine import TokenLogprobs
+
+_RECORD = struct.Struct(sampling.RECORD)
+
+
+class Sampler:
+    def __init__(self, logits: Rows, pool: Pool) -> None:
+        self._pool, self._vocab, self._count = pool, logits.width, logits.of.count
+        self._records = np.zeros(logits.of.capacity * sampling.RECORD_WORDS, np.int64)
+        self._tokens = np.zeros(logits.of.capacity, np.int32)
+        tape = Tape()
+        tape.record(
+            sampling.sample,
+            Items(logits.of.count),
+            scratch_bytes=sampling.scratch_bytes(logits.stride),
+            logits=logits.data,
+            width=logits.stride,
+            vocab=logits.width,
+            records=self._records,
+            out=self._tokens,
+        )
+        self._program = tape.finish(pool.threads)
+
+    def sample(self, draws: Sequence[Draw]) -> Drawn:
+        assert len(draws) == self._count[0]
+        reports, records = {}, self._records.data
+        for row, (request, tokens, position, forced, mask, bias, logprobs) in enumerate(draws):
+            assert position <= len(tokens) and (mask is None or 32 * len(mask) >= self._vocab)
+            if logprobs is not None:
+                reports[row] = np.zeros(2 + 2 * logprobs, np.int32)
+            values = request.sampling
+            _RECORD.pack_into(
+                records,
+                row * _RECORD.size,
+                request.seed,
+                request.choice,
+                position,
+                request.prompt_length,
+                tokens.buffer_info()[0],
+                forced,
+                0 if mask is None else mask.ctypes.data,
+                *((len(bias[0]), bias[0].ctypes.data, bias[1].ctypes.data) if bias else (0, 0, 0)),
+                min(values.top_k, self._vocab),
+                *((-1, 0) if logprobs is None else (logprobs, reports[row].ctypes.data)),
+                values.temperature,
+                values.top_p,
+                values.min_p,
+                values.presence_penalty,
+                values.frequency_penalty,
+                values.repetition_penalty,
+            )
+        self._pool.run(self._program)
+        scored = {}
+        for row, report in reports.items():
+            floats, middle = report.view(np.float32), len(report) // 2 + 1
+            scored[row] = TokenLogprobs(
+                floats.item(1), report.item(0), report[2:middle].tolist(), floats[middle:].tolist()
+            )
+        return Drawn(self._tokens[: len(draws)].tolist(), scored)

@@ -1,0 +1,225 @@
+"""Vectors for Numba kernels.
+
+A vector has 16 lanes and is written in generic LLVM IR, so it becomes one AVX-512 register, two
+of AVX2 or four of NEON. Nothing is reassociated: a sum's order is the one written.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+X86 = TRIPLE.startswith("x86")
+AVX512 = "+avx512bw" in _FEATURES
+VNNI = "+avx512vnni" in _FEATURES
+FUSED = not X86 or "+fma" in _FEATURES.split(",")
+NATIVE_HALF = not X86 or "+f16c" in _FEATURES
+LARGEST_HALF = 65504.0
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32V, I32V, I16V = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), I32, I16))
+HALFV = ir.VectorType(ir.HalfType(), LANES)
+
+
+class Vec(types.Type):
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"{dtype}x{LANES}")
+
+
+@register_model(Vec)
+class _VecModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vec: Vec) -> None:
+        lane = manager.lookup(vec.dtype).get_value_type()
+        super().__init__(manager, vec, ir.VectorType(lane, LANES))
+
+
+f32v, i32v = Vec(types.float32), Vec(types.int32)
+
+
+# Helpers that emit IR, given a builder `b`.
+
+
+def call(b: Any, name: str, result: Any, *args: Any) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return b.call(cgutils.get_or_insert_function(b.module, kind, name), args)
+
+
+def pick(b: Any, v: Any, lanes: Iterable[int]) -> Any:
+    chosen = list(lanes)
+    return b.shuffle_vector(v, v, ir.Constant(ir.VectorType(I32, len(chosen)), chosen))
+
+
+def broadcast(b: Any, x: Any) -> Any:
+    empty = ir.Constant(ir.VectorType(x.type, LANES), None)
+    return pick(b, b.insert_element(empty, x, I32(0)), [0] * LANES)
+
+
+def address(b: Any, p: Any, i: Any, kind: Any) -> Any:
+    return b.bitcast(b.gep(p, [i]), kind.as_pointer())
+
+
+def multiply_add(b: Any, x: Any, y: Any, z: Any) -> Any:
+    return call(b, "llvm.fma.v16f32", F32V, x, y, z) if FUSED else b.fadd(b.fmul(x, y), z)
+
+
+def _floats(x: float) -> Any:
+    return ir.Constant(F32V, [x] * LANES)
+
+
+def _ints(x: int) -> Any:
+    return ir.Constant(I32V, [x] * LANES)
+
+
+def _extreme(b: Any, order: str, x: Any, y: Any) -> Any:
+    """`x` where it beats `y`; so `y` where `x` is NaN."""
+    return b.select(b.fcmp_ordered(order, x, y), x, y)
+
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+
+
+def _from_half(b: Any, bits: Any) -> Any:
+    if NATIVE_HALF:
+        return b.fpext(b.bitcast(bits, HALFV), F32V)
+    wide = b.zext(bits, I32V)
+    size = b.bitcast(b.shl(b.and_(wide, _ints(0x7FFF)), _ints(13)), F32V)
+    size = b.bitcast(b.fmul(size, _floats(2.0**112)), I32V)
+    return b.bitcast(b.or_(size, b.shl(b.and_(wide, _ints(0x8000)), _ints(16))), F32V)
+
+
+def _to_half(b: Any, v: Any) -> Any:
+    v = _extreme(b, "<", _extreme(b, ">", v, _floats(-LARGEST_HALF)), _floats(LARGEST_HALF))
+    if NATIVE_HALF:
+        return b.bitcast(b.fptrunc(v, HALFV), I16V)
+    wide = b.bitcast(b.fmul(v, _floats(2.0**-112)), I32V)
+    size = b.lshr(b.add(b.and_(wide, _ints(0x7FFFFFFF)), _ints(0x1000)), _ints(13))
+    return b.trunc(b.or_(size, b.and_(b.lshr(wide, _ints(16)), _ints(0x8000))), I16V)
+
+
+def emit_load(b: Any, dtype: Any, p: Any, i: Any) -> Any:
+    if dtype == types.uint16:
+        return _from_half(b, b.load(address(b, p, i, I16V), align=1))
+    return b.load(address(b, p, i, F32V if dtype == types.float32 else I32V), align=1)
+
+
+# What kernels call.
+
+
+@intrinsic
+def splat(_: Any, x: Any) -> Any:
+    return f32v(types.float32), lambda c, b, s, a: broadcast(b, a[0])
+
+
+@intrinsic
+def load(_: Any, p: Any, i: Any) -> Any:
+    """16 floats from float32 memory, or from float16 memory (held as uint16)."""
+    return f32v(p, types.int64), lambda c, b, s, a: emit_load(b, p.dtype, *a)
+
+
+@intrinsic
+def load_bfloat(_: Any, p: Any, i: Any) -> Any:
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        bits = b.zext(b.load(address(b, a[0], a[1], I16V), align=1), I32V)
+        return b.bitcast(b.shl(bits, _ints(16)), F32V)
+
+    return f32v(p, types.int64), emit
+
+
+@intrinsic
+def store(_: Any, p: Any, i: Any, v: Any) -> Any:
+    """Store 16 floats, rounded to the pointer's type. float16 saturates, so it stays finite."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+        value = a[2]
+        if p.dtype == types.uint16:
+            value = _to_half(b, value)
+        elif p.dtype == types.int16:
+            value = b.trunc(b.bitcast(b.fadd(value, _floats(_ROUNDER)), I32V), I16V)
+        b.store(value, address(b, a[0], a[1], value.type), align=1)
+
+    return types.void(p, types.int64, f32v), emit
+
+
+def _lanewise(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    @intrinsic
+    def op(_: Any, x: Any, y: Any) -> Any:
+        return f32v(f32v, f32v), lambda c, b, s, a: emit(b, *a)
+
+    return op
+
+
+def _overload(symbol: Any, emit: Callable[[Any, Any, Any], Any]) -> None:
+    op = _lanewise(emit)
+    overload(symbol)(lambda x, y: (lambda x, y: op(x, y)) if x == y == f32v else None)
+
+
+_overload(operator.add, ir.IRBuilder.fadd)
+_overload(operator.sub, ir.IRBuilder.fsub)
+_overload(operator.mul, ir.IRBuilder.fmul)
+_overload(operator.truediv, ir.IRBuilder.fdiv)
+maximum = _lanewise(lambda b, x, y: _extreme(b, ">", x, y))
+
+
+@intrinsic
+def greater(_: Any, x: Any, y: Any) -> Any:
+    """An integer whose bit i is x[i] > y[i]."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        return b.zext(b.bitcast(b.fcmp_ordered(">", *a), I16), I64)
+
+    return types.int64(f32v, f32v), emit
+
+
+@intrinsic
+def where(_: Any, bits: Any, x: Any, y: Any) -> Any:
+    """x[i] where bit i is set, else y[i]."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        chosen = b.bitcast(b.trunc(a[0], I16), ir.VectorType(ir.IntType(1), LANES))
+        return b.select(chosen, a[1], a[2])
+
+    return f32v(types.int64, f32v, f32v), emit
+
+
+def _reduction(emit: Callable[[Any, Any, Any], Any]) -> Any:
+    def fold(c: Any, b: Any, s: Any, a: Any) -> Any:
+        v = a[0]
+        for n in (8, 4, 2, 1):
+            v = emit(b, pick(b, v, range(n)), pick(b, v, range(n, 2 * n)))
+        return b.extract_element(v, I32(0))
+
+    @intrinsic
+    def op(_: Any, v: Any) -> Any:
+        return types.float32(f32v), fold
+
+    return op
+
+
+total = _reduction(ir.IRBuilder.fadd)
+largest = _reduction(lambda b, x, y: _extreme(b, ">", x, y))
+
+
+@intrinsic
+def exp2(_: Any, v: Any) -> Any:
+    """2**v, to 3e-6. Exactly 0 below -100, which keeps slow subnormals out of later products."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        t = _extreme(b, "<", a[0], _floats(127.0))
+        shifted = b.fadd(t, _floats(_ROUNDER + 127))
+        fraction = b.fsub(t, b.fsub(shifted, _floats(_ROUNDER + 127)))
+        series = _floats(1.3333558e-3)
+        for term in (9.6181291e-3, 5.5504109e-2, 0.24022651, 0.69314718, 1.0):
+            series = multiply_add(b, series, fraction, _floats(term))
+        power = b.bitcast(b.shl(b.bitcast(shifted, I32V), _ints(23)), F32V)
+        live = b.fcmp_ordered(">", a[0], _floats(-100.0))
+        return b.select(live, b.fmul(series, power), _floats(0.0))
+
+    return f32v(f32v), emit

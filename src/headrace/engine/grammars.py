@@ -1,0 +1,37 @@
+"""Compiles grammars, away from the step loop."""
+
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+from headrace.contract.engine import EngineInfo
+from headrace.contract.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_KEPT = 128
+
+
+class Grammars:
+    def __init__(self, info: EngineInfo) -> None:
+        self._info = info
+        self.compile = lru_cache(_KEPT)(self._compile)  # its result is shared: copy it to use it
+
+    @cached_property
+    def _tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        info = self._info
+        assert info.tokenizer
+        ends = list(info.eos_token_ids) or None
+        return LLTokenizer(info.tokenizer.definition, n_vocab=info.vocab_size, eos_token=ends)
+
+    def _compile(self, source: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # builds the first lexer states, for every copy
+        if matcher.is_error():
+            raise InvalidRequestError(f"The grammar does not compile: {matcher.get_error()}")
+        return matcher

@@ -1,0 +1,181 @@
+"""`Engine` in this process. One thread owns the scheduler and backend; others send it chores."""
+
+import atexit
+import logging
+import os
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from collections.abc import Sequence as Many
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+
+from headrace.contract.checks import check_request
+from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
+from headrace.contract.errors import EngineError, InvalidRequestError
+from headrace.engine.grammars import Grammars
+from headrace.engine.rules import Rules
+from headrace.engine.sequence import Sequence
+from headrace.engine.stepper import Stepper, refusal
+
+logger = logging.getLogger(__name__)
+
+
+class LocalEngine:
+    def __init__(self, info: EngineInfo, stepper: Stepper) -> None:
+        self._info, self._stepper, self._scheduler = info, stepper, stepper.scheduler
+        self._grammars = Grammars(info)
+        self._compiler = ThreadPoolExecutor(2, "headrace-grammar")
+        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._lock = threading.Lock()  # guards `_unfinished`
+        self._unfinished: dict[str, Sequence] = {}
+        self._failure: str | None = None
+        self._scheduled: set[Sequence] = set()
+        self._step_started: float | None = None
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # kernels must not run while the interpreter frees their memory
+
+    def describe(self) -> EngineInfo:
+        return self._info
+
+    def submit(self, requests: Many[Request], sink: Sink) -> None:
+        if os.getpid() != self._pid:
+            raise EngineError(
+                "This engine belongs to the process that this one was forked from. "
+                "Create the LLM after the fork."
+            )
+        for request in requests:
+            check_request(request, self._info)
+        sequences = [Sequence(request, sink, Rules(request, self._info)) for request in requests]
+        with self._lock:
+            if self._failure:
+                raise EngineError(self._failure)
+            for name, uses in Counter(request.id for request in requests).items():
+                if uses > 1 or name in self._unfinished:
+                    raise InvalidRequestError(
+                        f"The request id {name!r} is in use. Give each request its own.", "id"
+                    )
+            self._unfinished.update((sequence.request.id, sequence) for sequence in sequences)
+            by_grammar = defaultdict(list)
+            for sequence in sequences:
+                by_grammar[sequence.request.grammar].append(sequence)
+            if plain := by_grammar.pop(None, None):
+                self._chores.put(partial(self._schedule, plain))
+            for group in by_grammar.values():
+                self._compiler.submit(self._compile, group)
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        names = list(request_ids)
+        with self._lock:
+            dropped = [s for name in names if (s := self._unfinished.pop(name, None))]
+        if dropped:
+            self._chores.put(partial(self._drop, dropped))
+
+    def stats(self) -> EngineStats:
+        scheduler, stepper, started = self._scheduler, self._stepper, self._step_started
+        running = len(scheduler.running)
+        return EngineStats(
+            running=running,
+            waiting=max(len(self._unfinished) - running, 0),
+            pages_used=scheduler.pool.used,
+            pages_cached=scheduler.pool.cached,
+            pages_total=scheduler.pool.total,
+            steps=stepper.steps,
+            prompt_tokens=scheduler.prompt_tokens,
+            cached_tokens=scheduler.cached_tokens,
+            computed_tokens=stepper.computed_tokens,
+            generated_tokens=stepper.generated_tokens,
+            preemptions=scheduler.preemptions,
+            step_running_s=0.0 if started is None else time.monotonic() - started,
+            failure=self._failure,
+        )
+
+    def reset_cache(self) -> None:
+        self._chores.put(self._scheduler.pool.forget)
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        self._failure = self._failure or "The engine is closed. Create a new one."
+        self._chores.put(lambda: None)
+        # The garbage collector can call this on one of the threads that it would wait for.
+        if not threading.current_thread().name.startswith("headrace-"):
+            self._thread.join()
+
+    def _compile(self, sequences: list[Sequence]) -> None:
+        """On a compiler thread. The sequences share one grammar."""
+        source = sequences[0].request.grammar
+        assert source is not None
+        try:
+            grammar = self._grammars.compile(source)
+        except Exception as error:
+            self._chores.put(partial(self._deliver, [(s, refusal(s, error)) for s in sequences]))
+        else:
+            for sequence in sequences:
+                sequence.rules.grammar = grammar
+            self._chores.put(partial(self._schedule, sequences))
+
+    # The rest runs on the engine's thread.
+
+    def _run(self) -> None:
+        try:
+            while not self._failure:
+                if not self._scheduled or not self._chores.empty():
+                    self._chores.get()()
+                    # Only those already here, so that a flood of chores cannot starve the steps.
+                    for _ in range(self._chores.qsize()):
+                        self._chores.get()()
+                if self._scheduled and not self._failure:
+                    self._step_started = time.monotonic()
+                    results = self._stepper.step()
+                    self._step_started = None
+                    self._deliver(results)
+        except BaseException as error:
+            logger.exception("The engine failed.")
+            self._failure = f"The engine failed and must be restarted: {error!r}"
+        self._shut_down()
+
+    def _shut_down(self) -> None:
+        with self._lock:
+            left = list(self._unfinished.values())
+        self._step_started = None
+        failure = partial(Delta, token_ids=[], finish_reason="error", error=self._failure)
+        self._deliver([(sequence, failure(sequence.request.id)) for sequence in left])
+        self._compiler.shutdown(cancel_futures=True)
+        self._stepper.backend.close()
+        self._drop(left)
+        atexit.unregister(self.close)
+
+    def _schedule(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if not sequence.finished:
+                self._scheduler.add(sequence)
+                self._scheduled.add(sequence)
+
+    def _drop(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if sequence in self._scheduled:
+                self._scheduled.remove(sequence)
+                self._scheduler.remove(sequence)
+            sequence.finished = True
+
+    def _deliver(self, results: list[tuple[Sequence, Delta]]) -> None:
+        by_sink = defaultdict(list)
+        with self._lock:
+            for sequence, delta in results:
+                if delta.finish_reason and sequence.finished:
+                    self._scheduled.discard(sequence)
+                if self._unfinished.get(delta.id) is sequence:
+                    by_sink[sequence.sink].append(delta)
+                    if delta.finish_reason:
+                        del self._unfinished[delta.id]
+        for sink, deltas in by_sink.items():
+            try:
+                sink(deltas)
+            except Exception:
+                logger.exception("A reader failed, so its requests are dropped.")
+                self.abort(delta.id for delta in deltas)

@@ -1,0 +1,155 @@
+"""Which tokens a sequence may produce next, and when it is over.
+
+All of it is a function of the request and the tokens so far, so an engine that takes a request
+over part-way rebuilds it by replaying them.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.backend import NO_TOKEN, Draw
+from headrace.contract.engine import EngineInfo, FinishReason, Request
+from headrace.contract.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+Mask = NDArray[np.int32]
+
+
+@lru_cache(maxsize=64)
+def _mask_of(tokens: tuple[int, ...], vocab_size: int) -> Mask:
+    bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+class Rules:
+    def __init__(self, request: Request, info: EngineInfo) -> None:
+        self._request, self._vocab_size = request, info.vocab_size
+        self._start = request.prompt_length
+        self.end = min(self._start + request.max_tokens, info.max_model_len)  # the longest it gets
+        self._logprobs = self._clamp(request.logprobs)
+        self.grammar: LLMatcher | None = None  # compiled, and shared with other requests
+        self._matcher: LLMatcher | None = None  # our copy, made late so that a queue holds none
+        self._begun = False
+        self._thinking = request.thinking  # None once the answer has begun
+        self._stops = frozenset(request.stop_token_ids)
+        sampling = request.sampling
+        self._free = not (
+            request.grammar is not None
+            or request.min_tokens
+            or sampling.bad_token_sequences
+            or sampling.allowed_token_ids is not None
+        )
+
+    def score(self, tokens: "array[int]", position: int) -> Draw:
+        logprobs = self._clamp(self._request.prompt_logprobs)
+        return Draw(self._request, tokens, position, tokens[position], logprobs=logprobs)
+
+    def draw(self, tokens: "array[int]", position: int) -> Draw:
+        if not self._begun:
+            self._begin(tokens, position)
+        forced = self._forced(position) if self._thinking else NO_TOKEN
+        mask = None if self._free or forced != NO_TOKEN else self._mask(tokens, position)
+        return Draw(self._request, tokens, position, forced, mask, self._bias, self._logprobs)
+
+    def accept(self, tokens: "array[int]", length: int) -> FinishReason | None:
+        """Move past tokens[length - 1]. Raises InvalidRequestError if the grammar gives up."""
+        token = tokens[length - 1]
+        if self._thinking:
+            self._follow_thinking(tokens, length)
+        elif self._matcher:
+            self._consume(token)
+        if token in self._stops or (self._matcher and self._matcher.is_stopped()):
+            return "stop"
+        return "length" if length >= self.end else None
+
+    def _begin(self, tokens: "array[int]", length: int) -> None:
+        """Catch up with the output that the request came with."""
+        self._begun = True
+        self._matcher = self.grammar.deep_copy() if self.grammar else None
+        for known in range(self._start + 1, length + 1):
+            self.accept(tokens, known)
+
+    def _clamp(self, logprobs: int | None) -> int | None:
+        return None if logprobs is None else min(logprobs, self._vocab_size)
+
+    @cached_property
+    def _bias(self) -> tuple[NDArray[np.int32], NDArray[np.float32]] | None:
+        if not self._request.sampling.logit_bias:
+            return None
+        ids, values = zip(*self._request.sampling.logit_bias, strict=True)
+        return np.array(ids, np.int32), np.array(values, np.float32)
+
+    def _consume(self, token: int) -> None:
+        if self._matcher and not self._matcher.consume_token(token):
+            raise InvalidRequestError(f"The grammar failed: {self._matcher.get_error()}")
+
+    def _follow_thinking(self, tokens: "array[int]", length: int) -> None:
+        assert self._thinking
+        opening, closing = self._thinking.start_ids, self._thinking.end_ids
+        count = length - self._start
+        if count <= len(opening):
+            if tokens[length - 1] != opening[count - 1]:  # it answers without thinking
+                self._thinking = None
+                self._consume(tokens[length - 1])
+        elif count - len(opening) >= len(closing) and (
+            tuple(tokens[length - len(closing) : length]) == closing
+        ):
+            self._thinking = None
+
+    def _forced(self, position: int) -> int:
+        assert self._thinking
+        opening, cap = self._thinking.start_ids, self._thinking.max_tokens
+        count = position - self._start
+        if self._matcher and 0 < count < len(opening):
+            return opening[count]  # half an opening would be outside the grammar
+        if cap is not None and count - len(opening) >= cap:
+            return self._thinking.end_ids[count - len(opening) - cap]
+        return NO_TOKEN
+
+    def _mask(self, tokens: "array[int]", position: int) -> Mask | None:
+        mask, count = self._standing_mask, position - self._start
+        may_stop = count >= self._request.min_tokens
+        if self._matcher:
+            opening = self._thinking.start_ids[:1] if self._thinking else ()
+            if not self._thinking or (opening and not count):
+                grammar = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(mask)]
+                if self._matcher.is_error():
+                    raise InvalidRequestError(f"The grammar failed: {self._matcher.get_error()}")
+                mask = mask & (grammar | self._only(opening) if opening else grammar)
+            else:
+                may_stop = False  # the constrained answer is still to come
+        for size, endings in self._bad_endings.items():
+            if 0 < size <= count and (
+                barred := endings.get(tuple(tokens[position - size : position]))
+            ):
+                mask = mask & ~self._only(barred)
+        if not may_stop:
+            going = mask & ~self._only(self._request.stop_token_ids)
+            mask = going if going.any() else mask
+        return mask
+
+    def _only(self, tokens: Iterable[int]) -> Mask:
+        return _mask_of(tuple(tokens), self._vocab_size)
+
+    @cached_property
+    def _standing_mask(self) -> Mask:
+        allowed = self._request.sampling.allowed_token_ids
+        mask = ~self._only(self._bad_endings[0][()])
+        return mask if allowed is None else mask & self._only(allowed)
+
+    @cached_property
+    def _bad_endings(self) -> dict[int, dict[tuple[int, ...], list[int]]]:
+        """The tokens barred after each run of tokens, by the run's length."""
+        endings: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(dict, {0: {(): []}})
+        for *before, last in self._request.sampling.bad_token_sequences:
+            endings[len(before)].setdefault(tuple(before), []).append(last)
+        return endings

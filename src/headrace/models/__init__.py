@@ -1,0 +1,1 @@
+"""Checkpoints, and the model families that map them onto one shared decoder."""

@@ -1,0 +1,91 @@
+"""Everything a checkpoint says: its decoder, tokenizer and generation defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, structs
+
+from headrace.contract.engine import TokenizerFiles
+from headrace.contract.errors import SettingsError
+from headrace.contract.jsonfile import read_json
+from headrace.contract.settings import EngineSettings
+from headrace.models.config import parse
+from headrace.models.decoder import Decoder
+from headrace.models.families import find_family
+from headrace.models.hub import Source
+from headrace.models.tensors import RandomTensors, open_tensors
+from headrace.text.files import eos_token_id, load_tokenizer_files
+
+_GENERATION = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    decoder: Decoder
+    tokenizer: TokenizerFiles | None
+    eos_token_ids: tuple[int, ...]
+    generation_defaults: dict[str, Any]
+
+
+class _Ending(Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+class _Defaults(Struct):
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    max_new_tokens: int | None = None
+
+
+def open_checkpoint(settings: EngineSettings) -> Checkpoint:
+    source = Source(settings.model, settings.revision)
+    config = read_json(source.require("config.json"))
+    family = find_family(config)
+    tokenizer = None if settings.skip_tokenizer_init else _tokenizer(source, settings)
+    generation = read_json(path) if (path := source.find(_GENERATION)) else {}
+    defaults = _generation_defaults(generation, settings)
+    tensors = RandomTensors() if settings.load_format == "dummy" else open_tensors(source)
+    decoder = family(config, tensors)
+
+    ids = [eos_token_id(tokenizer) if tokenizer else None]
+    for name, values in (("config.json", config), (_GENERATION, generation)):
+        listed = parse(values, _Ending, name).eos_token_id
+        ids += listed if isinstance(listed, list) else [listed]
+    # An id outside the vocabulary can never be generated, so it ends nothing.
+    ends = tuple(sorted({i for i in ids if i is not None and 0 <= i < decoder.vocab_size}))
+    return Checkpoint(config, decoder, tokenizer, ends, defaults)
+
+
+def _tokenizer(source: Source, settings: EngineSettings) -> TokenizerFiles:
+    if settings.tokenizer not in (None, settings.model):
+        source = Source(str(settings.tokenizer), first="tokenizer_config.json")
+    if not source.find("tokenizer.json"):
+        source.fetch(("vocab.json", "merges.txt", "added_tokens.json"))
+    files = ("tokenizer_config.json", "special_tokens_map.json", "*chat_template*")
+    return load_tokenizer_files(source.fetch(files), settings.chat_template)
+
+
+def _generation_defaults(own: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:
+    match settings.generation_config:
+        case "auto":
+            chosen = own
+        case "vllm":
+            chosen = {}
+        case folder:
+            chosen = read_json(Path(folder).expanduser() / _GENERATION)
+    overrides = settings.override_generation_config or {}
+    if unknown := overrides.keys() - set(_Defaults.__struct_fields__):
+        raise SettingsError(
+            f"override_generation_config cannot set {', '.join(sorted(unknown))}. "
+            f"It can set {', '.join(_Defaults.__struct_fields__)}."
+        )
+    values = structs.asdict(parse(chosen | overrides, _Defaults, _GENERATION))
+    values["max_tokens"] = values.pop("max_new_tokens")
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,61 @@
+"""GPT-2, whose checkpoints store each matrix with its inputs first."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from headrace.backends.ops import Attention, Linear
+from headrace.models.config import Layers, Positive, Size, activation, parse, quotient, unsupported
+from headrace.models.decoder import Block, Decoder, read_head, read_layer_norm
+from headrace.models.tensors import Tensors
+
+
+class _Config(Struct):
+    vocab_size: Size = 50257
+    n_positions: Size = 1024
+    n_embd: Size = 768
+    n_layer: Layers = 12
+    n_head: Size = 12
+    n_inner: Size | None = None
+    activation_function: str = "gelu_new"
+    layer_norm_epsilon: Positive = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    add_cross_attention: bool = False
+    tie_word_embeddings: bool = True
+
+
+def read(config: dict[str, Any], tensors: Tensors) -> Decoder:
+    c = parse(config, _Config)
+    if c.add_cross_attention:
+        raise unsupported("add_cross_attention", True, False)
+    hidden, inner, dim = c.n_embd, c.n_inner or 4 * c.n_embd, quotient(c, "n_embd", "n_head")
+    root, eps = tensors.prefix("wte.weight", "transformer.", ""), c.layer_norm_epsilon
+
+    def linear(name: str, inputs: int, outputs: int, **options: Any) -> Linear:
+        weight = tensors.get(f"{name}.weight", inputs, outputs).transposed()
+        return Linear(weight, tensors.get(f"{name}.bias", outputs), **options)
+
+    def block(i: int) -> Block:
+        at, scale = f"{root}h.{i}.", dim**-0.5 if c.scale_attn_weights else 1.0
+        if c.scale_attn_by_inverse_layer_idx:
+            scale /= i + 1
+        return Block(
+            read_layer_norm(tensors, at + "ln_1", hidden, eps),
+            linear(at + "attn.c_attn", hidden, 3 * hidden),
+            Attention(c.n_head, c.n_head, dim, scale),
+            linear(at + "attn.c_proj", hidden, hidden),
+            read_layer_norm(tensors, at + "ln_2", hidden, eps),
+            linear(at + "mlp.c_fc", hidden, inner, activation=activation(c.activation_function)),
+            linear(at + "mlp.c_proj", inner, hidden),
+        )
+
+    embedding = tensors.get(root + "wte.weight", c.vocab_size, hidden)
+    return Decoder(
+        c.n_positions,
+        embedding,
+        tuple(map(block, range(c.n_layer))),
+        read_layer_norm(tensors, root + "ln_f", hidden, eps),
+        read_head(tensors, embedding, c.tie_word_embeddings),
+        positions=tensors.get(root + "wpe.weight", c.n_positions, hidden),
+    )

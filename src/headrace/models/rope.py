@@ -1,0 +1,85 @@
+"""Rotary position frequencies, with the scalings that extend a model's context."""
+
+import math
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from headrace.backends.ops import Rope
+from headrace.models.config import Positive, Size, parse, unsupported
+
+
+class _Parameters(Struct):
+    rope_type: str
+    rope_theta: Positive
+    max_position_embeddings: Size
+    original_max_position_embeddings: Size | None = None
+    factor: Positive | None = None
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    attention_factor: Positive | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    truncate: bool = True
+
+
+def read_rope(config: dict[str, Any], dim: int, context: int) -> tuple[Rope, int]:
+    """The rotation of `dim` dimensions, and the context it reaches. Takes either spelling."""
+    given = parse(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict)
+    given = {key: value for key, value in given.items() if value is not None}
+    defaults = {
+        "rope_type": given.get("type", "default"),
+        "rope_theta": config.get("rope_theta", 10000.0),
+        "max_position_embeddings": context,
+    }
+    p = parse(defaults | given, _Parameters, "config.json's rope")
+    if dim % 2:
+        raise unsupported("a rotated head size of", dim, "even sizes")
+    # In float32, as the models were trained.
+    speeds = 1 / np.float32(p.rope_theta) ** (np.arange(0, dim, 2, dtype=np.float32) / dim)
+    trained = p.original_max_position_embeddings or context
+    factor, magnitude = p.factor or context / trained, 1.0
+    if p.rope_type in ("linear", "llama3") and p.factor is None:
+        raise unsupported("the rope factor", None, "positive numbers")
+    match p.rope_type:
+        case "default":
+            kept = np.ones(dim // 2)
+        case "linear":
+            kept = np.zeros(dim // 2)
+        case "llama3":
+            turns = speeds * trained / math.tau
+            kept = _ramp(turns, p.low_freq_factor, p.high_freq_factor)
+        case "yarn":
+            kept, magnitude = 1 - _yarn_ramp(p, dim, trained), _yarn_magnitude(p, factor)
+            context = max(context, int(trained * factor))
+        case _:
+            raise unsupported("the rope type", p.rope_type, "default, linear, llama3, yarn")
+    return Rope(tuple((speeds * (kept + (1 - kept) / factor)).tolist()), magnitude), context
+
+
+def _ramp(x: NDArray[Any], low: float, high: float) -> NDArray[np.float64]:
+    return np.asarray(np.clip((x - low) / (high - low or 1e-3), 0, 1), np.float64)
+
+
+def _yarn_ramp(p: _Parameters, dim: int, trained: int) -> NDArray[np.float64]:
+    """0 for pairs that turn `beta_fast` times in the trained context, 1 from `beta_slow` down."""
+    low, high = (
+        dim / 2 * math.log(trained / (turns * math.tau), p.rope_theta)
+        for turns in (p.beta_fast, p.beta_slow)
+    )
+    if p.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    return _ramp(np.arange(dim // 2), max(low, 0), min(high, dim - 1))
+
+
+def _yarn_magnitude(p: _Parameters, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if p.attention_factor is not None:
+        return p.attention_factor
+    if p.mscale and p.mscale_all_dim:
+        return (1 + p.mscale * growth) / (1 + p.mscale_all_dim * growth)
+    return 1 + growth

@@ -1,0 +1,148 @@
+"""A checkpoint's tensors, by name. None is read until a backend converts it."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from headrace.backends.ops import Weight
+from headrace.contract.errors import ModelError
+from headrace.contract.jsonfile import read_json
+from headrace.models.hub import Source
+
+_FLOATS = {"BF16", "F16", "F32", "torch.bfloat16", "torch.float16", "torch.float32"}
+
+
+class Stored(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]]
+
+
+class Tensors:
+    def __init__(self, stored: dict[str, Stored]) -> None:
+        self._stored = stored
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
+    def prefix(self, name: str, *prefixes: str) -> str:
+        """Which of its usual prefixes this checkpoint puts before `name`."""
+        return next((prefix for prefix in prefixes if prefix + name in self), prefixes[0])
+
+    def get(self, name: str, *shape: int) -> Weight:
+        if name not in self._stored:
+            raise ModelError(
+                f"The checkpoint lacks the tensor {name}. Download it again, or check that "
+                "config.json belongs to these weights."
+            )
+        stored = self._stored[name]
+        if stored.dtype not in _FLOATS:
+            raise ModelError(
+                f"The tensor {name} is stored as {stored.dtype}. Use a checkpoint in bfloat16, "
+                "float16 or float32."
+            )
+        if stored.shape != shape:
+            raise ModelError(
+                f"The tensor {name} has shape {stored.shape}, but config.json implies {shape}. "
+                "Check that config.json belongs to these weights."
+            )
+        return Weight(name, shape, stored.read)
+
+
+class RandomTensors(Tensors):
+    """Whatever is asked for, seeded by its name, for timing a shape without its weights."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def get(self, name: str, *shape: int) -> Weight:
+        def read() -> NDArray[Any]:
+            if len(shape) == 1:
+                return np.full(shape, name.endswith("weight"), np.float32)
+            # Drawing billions of values would take minutes, so a prime number of them repeats.
+            values = np.random.default_rng(zlib.crc32(name.encode())).normal(0, 0.02, 65521)
+            return np.resize(values.astype(ml_dtypes.bfloat16), shape)
+
+        return Weight(name, shape, read)
+
+
+def open_tensors(source: Source) -> Tensors:
+    formats = {"model.safetensors": _list_safetensors, "pytorch_model.bin": _list_torch}
+    for whole, list_file in formats.items():
+        if path := source.find(whole):
+            return Tensors(list_file(path))
+        if index := source.find(f"{whole}.index.json"):
+            stored: dict[str, Stored] = {}
+            source.fetch(shards := _shards(index))
+            for shard in shards:
+                stored |= list_file(source.require(shard))
+            return Tensors(stored)
+    raise ModelError(
+        f"{source.name} has no weights that headrace can read: model.safetensors, "
+        "pytorch_model.bin, or an index of shards of either."
+    )
+
+
+def _shards(index: Path) -> list[str]:
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in shards.values()
+    ):
+        raise ModelError(f"{index} needs a weight_map of plain file names. Download it again.")
+    return sorted(set(shards.values()))
+
+
+def _damaged(path: Path, error: Exception) -> ModelError:
+    return ModelError(f"{path} is truncated or damaged ({error}). Download it again.")
+
+
+def _list_safetensors(path: Path) -> dict[str, Stored]:
+    def read(name: str) -> NDArray[Any]:
+        try:
+            return np.asarray(file.get_tensor(name))
+        except (SafetensorError, OSError) as error:
+            raise _damaged(path, error) from None
+
+    try:
+        # pread, because mapped pages would count as the process's memory beside our copy.
+        file: Any = safe_open(path, "numpy", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise _damaged(path, error) from None
+    views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return {
+        name: Stored(view.get_dtype(), tuple(view.get_shape()), partial(read, name))
+        for name, view in views.items()
+    }
+
+
+def _list_torch(path: Path) -> dict[str, Stored]:
+    import zipfile
+
+    try:
+        import torch
+    except ImportError:
+        raise ModelError(
+            f"{path.name} is a PyTorch file, and reading it needs PyTorch. Run `pip install "
+            "torch`, or use a checkpoint in safetensors."
+        ) from None
+
+    def read(tensor: Any) -> Any:
+        if tensor.dtype == torch.bfloat16:
+            return np.asarray(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+        return np.asarray(tensor.detach())
+
+    try:
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {
+            name: Stored(str(tensor.dtype), tuple(tensor.shape), partial(read, tensor))
+            for name, tensor in state.items()
+        }
+    except Exception as error:  # torch.load has no error type of its own
+        raise _damaged(path, error) from None

@@ -1,0 +1,141 @@
+"""Each op against its definition in NumPy."""
+
+import math
+from array import array
+
+import numpy as np
+import pytest
+
+from headrace.backends.backend import Capacity, Span
+from headrace.backends.ops import Attention, Linear, Norm, Rope, Weight
+from tests.support.models import log_softmax
+
+ACTIVATIONS = {
+    None: lambda v: v,
+    "relu": lambda v: np.maximum(v, 0),
+    "silu": lambda v: v / (1 + np.exp(-v)),
+    "gelu": lambda v: v * (1 + np.vectorize(math.erf)(v / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda v: v * (1 + np.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v**3))) / 2,
+}
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(0, 1, shape).astype(np.float32)
+
+
+def weight(values):
+    return Weight("w", values.shape, lambda: values)
+
+
+def span(start, stop, pages=range(16)):
+    return Span(array("i", range(stop)), start, stop, array("i", pages), range(start, stop))
+
+
+def apply(backend, x, op):
+    """op(ops, rows) on the rows of `x`, which enter as an embedding table."""
+    capacity = Capacity(pages=32, tokens=len(x), outputs=len(x), context=256)
+    backend.load(lambda ops: ops.outputs(op(ops, ops.embed(weight(x)))), capacity)
+    backend.forward([span(0, len(x))])
+    return backend.logits()
+
+
+def normed(x, eps, gain, bias=0, centered=False):
+    x = x - x.mean(-1, keepdims=True) * centered
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * gain + bias
+
+
+def assert_close(backend, got, expected):
+    assert got.shape == expected.shape
+    assert abs(got - expected).max() <= 2e-3 * abs(expected).max()
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "activation", "gated"),
+    [
+        (1, 1, 1, None, False),
+        (2, 33, 70, "relu", False),
+        (5, 64, 64, "gelu", False),
+        (9, 100, 50, "gelu_tanh", True),
+        (23, 72, 200, "silu", True),
+        (150, 4100, 40, None, False),
+    ],
+)
+def test_linear(backend, rows, inputs, outputs, activation, gated):
+    x, w, b = random(rows, inputs), random(outputs, inputs, seed=1) / inputs**0.5, random(outputs)
+    layer = Linear(weight(w), weight(b), activation, gated)
+    y, act = x @ w.T + b, ACTIVATIONS[activation]
+    expected = act(y[:, : outputs // 2]) * y[:, outputs // 2 :] if gated else act(y)
+    assert_close(backend, apply(backend, x, lambda ops, rows: ops.linear(rows, layer)), expected)
+
+
+def test_aligned_rows_cannot_overflow(backend):
+    x = np.ones((3, 8192), np.float32)
+    got = apply(backend, x, lambda ops, rows: ops.linear(rows, Linear(weight(-x))))
+    assert_close(backend, got, np.full((3, 3), -8192))
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_norms_and_residual(backend, centered):
+    x, w, gain, bias = random(11, 45) + 2, random(45, 45) / 7, random(45), random(45, seed=1)
+    norm = Norm(weight(gain), 0.1, weight(bias), centered)
+
+    def op(ops, rows):
+        return ops.normalize(ops.linear(rows, Linear(weight(w)), norm=norm, residual=rows), norm)
+
+    y = x + normed(x, 0.1, gain, bias, centered) @ w.T
+    assert_close(backend, apply(backend, x, op), normed(y, 0.1, gain, bias, centered))
+
+
+def attend(x, layer):
+    count, group = len(x), layer.heads // layer.kv_heads
+    heads = x.reshape(count, -1, layer.head_dim).transpose(1, 0, 2).astype(np.float64)
+    q, k, v = np.split(heads, [layer.heads, layer.heads + layer.kv_heads])
+    for part, norm in ((q, layer.query_norm), (k, layer.key_norm)):
+        if norm:
+            part[:] = normed(part, norm.eps, norm.gain.read())
+        if rope := layer.rope:
+            half = len(rope.frequencies)
+            turn = np.exp(1j * np.outer(range(count), rope.frequencies)) * rope.magnitude
+            turned = (part[..., :half] + 1j * part[..., half : 2 * half]) * turn
+            part[..., : 2 * half] = np.concatenate([turned.real, turned.imag], -1)
+    age = np.subtract.outer(range(count), range(count))
+    scores = q @ k.repeat(group, 0).transpose(0, 2, 1) * layer.scale
+    scores[:, (age < 0) | (age >= (layer.window or count))] = -1e30
+    return (np.exp(log_softmax(scores)) @ v.repeat(group, 0)).transpose(1, 0, 2).reshape(count, -1)
+
+
+def rope(half, magnitude=1.0):
+    return Rope(tuple(100.0 ** (-np.arange(half) / half)), magnitude)
+
+
+def head_norm(dim, seed):
+    return Norm(weight(1 + random(dim, seed=seed) / 4), 1e-3)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Attention(3, 3, 9, 0.4),
+        Attention(9, 3, 64, 0.125, rope(32)),
+        Attention(7, 1, 80, 0.1, rope(40, 1.2), window=70),
+        Attention(4, 2, 48, 0.15, rope(6), window=3),
+        Attention(4, 1, 128, 0.09, rope(64), None, head_norm(128, 1), head_norm(128, 2)),
+    ],
+)
+def test_attention_is_right_however_it_is_cut(backend, layer):
+    x = random(150, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
+    whole = apply(backend, x, lambda ops, rows: ops.attention(rows, layer))
+    assert_close(backend, whole, attend(x, layer))
+
+    # The first 128 tokens move to other pages. Three sequences then go on from different points.
+    backend.write_pages(range(31, 23, -1), backend.read_pages(range(8)))
+    moved = [*range(31, 23, -1), 20, 21]
+    backend.forward([span(128, 150, moved), span(140, 141), span(130, 133)])
+    expected = np.concatenate([whole[128:], whole[140:141], whole[130:133]])
+    np.testing.assert_array_equal(backend.logits(), expected)
+
+
+def test_cache_saturates(backend):
+    x = np.array([[1, 1, 1e6]], np.float32)
+    got = apply(backend, x, lambda ops, rows: ops.attention(rows, Attention(1, 1, 1, 1.0)))
+    assert 65000 < got[0, 0] < np.inf

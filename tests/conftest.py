@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.models import GPT2, SMOLLM, save_tiny
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from headrace import LLM
+
+    with LLM(SMOLLM, kv_cache_memory="512MiB") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    from headrace import LLM
+
+    with LLM(GPT2, kv_cache_memory="512MiB") as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """The folder of a random two-layer Llama with 300 tokens and no tokenizer."""
+    return save_tiny(tmp_path_factory.mktemp("llama"), "llama")

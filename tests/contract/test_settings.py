@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+
+from headrace import SettingsError
+from headrace.contract.settings import parse_settings
+from headrace.engine.sizing import parse_size
+
+
+def test_arguments_of_vllm_and_fastdeploy_scripts():
+    usual = {"trust_remote_code": True, "dtype": "bfloat16", "tensor_parallel_size": 1}
+    renamed = {"use_cudagraph": False, "kv_cache_memory_bytes": 9, "splitwise_role": "mixed"}
+    settings = parse_settings({"model": Path("m"), "quantization": None} | usual | renamed)
+    assert (settings.model, settings.enforce_eager, settings.kv_cache_memory) == ("m", True, 9)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"max_model_length": 9}, "Did you mean 'max_model_len'"),
+        ({"max_num_seqs": 0}, "max_num_seqs"),
+        ({"threads": 1.5}, "threads"),
+        ({"block_size": 24}, "a multiple of 16"),
+        ({"kv_cache_ratio": 0.75}, "kv_cache_memory"),
+    ],
+)
+def test_refusals_name_the_remedy(arguments, message):
+    with pytest.raises(SettingsError, match=message):
+        parse_settings({"model": "m"} | arguments)
+
+
+def test_sizes():
+    sizes = ["2GiB", "1.5 MB", "64k", 4096, "512Mi"]
+    assert [*map(parse_size, sizes)] == [2 << 30, 1_500_000, 64_000, 4096, 512 << 20]
+    with pytest.raises(SettingsError, match="such as 2GiB"):
+        parse_size("lots")

@@ -1,0 +1,110 @@
+"""The prefix cache, the page pool and the scheduler, through the engine."""
+
+import subprocess
+import sys
+from array import array
+
+import pytest
+
+from headrace import ContextLengthError, SettingsError
+from headrace.contract.engine import Request, Sampling
+from headrace.engine.pages import extend_keys
+from tests.support.engines import Reader, local_engine, run
+from tests.support.models import random_ids
+
+PAGE_BYTES = 8192  # of the tiny Llama
+
+
+@pytest.fixture
+def engine(tiny_llama):
+    with local_engine(tiny_llama) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize(("length", "cached"), [(31, 16), (32, 16), (33, 32)])
+def test_warm_equals_cold(engine, length, cached):  # C1
+    request = Request("a", random_ids(length), 8, logprobs=2)
+    [cold], [warm] = run(engine, request), run(engine, request)
+    assert (warm, cold.cached_tokens, warm.cached_tokens) == (cold, 0, cached)
+    engine.reset_cache()
+    assert run(engine, request)[0].cached_tokens == 0
+
+
+def test_scopes_share_nothing(engine):  # C2
+    answers = [run(engine, Request("a", random_ids(64), 1, cache_scope=s))[0] for s in "AAB"]
+    assert [answer.cached_tokens for answer in answers] == [0, 48, 0]
+
+
+def test_equal_second_page_is_no_hit(engine):  # C3
+    run(engine, Request("a", random_ids(16, 1) + random_ids(17), 1))
+    run(engine, Request("b", random_ids(17, 2), 1))
+    assert run(engine, Request("c", random_ids(16, 2) + random_ids(17), 1))[0].cached_tokens == 16
+
+
+def test_keys_agree_across_processes():  # C3
+    keys = []
+    extend_keys(keys, "tenant", array("i", range(32)), 2)
+    code = (
+        "from array import array; from headrace.engine.pages import extend_keys; keys = []; "
+        "extend_keys(keys, 'tenant', array('i', range(32)), 2); print(keys)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code], env={"PYTHONHASHSEED": "5"})
+    assert printed.decode().strip() == str(keys)
+
+
+def test_output_is_cached_for_the_next_turn(engine):
+    [first] = run(engine, Request("a", random_ids(20), 45))
+    [second] = run(engine, Request("b", random_ids(20) + first.tokens + [9], 1))
+    assert second.cached_tokens == 64
+
+
+@pytest.mark.parametrize("step_tokens", [None, 50])
+def test_arrivals_compute_a_common_prefix_once(tiny_llama, step_tokens):
+    with local_engine(tiny_llama, max_num_batched_tokens=step_tokens) as engine:
+        run(engine, *(Request(str(i), [*random_ids(320), i], 1) for i in range(8)))
+        assert engine.stats().computed_tokens == 320 + 8
+
+
+def test_preemption_changes_nothing(tiny_llama, engine):  # C4
+    sampling = Sampling(frequency_penalty=0.5, repetition_penalty=1.2)
+    requests = [Request(str(i), random_ids(20, i), 60, sampling, seed=i) for i in range(8)]
+    with local_engine(tiny_llama, kv_cache_memory=15 * PAGE_BYTES) as tight:
+        assert run(tight, *requests) == run(engine, *requests)
+        assert tight.stats().preemptions > 0
+        assert tight.stats().pages_used == 0
+
+
+def test_small_pool_lowers_the_context(tiny_llama, caplog):  # C5, P8
+    with local_engine(tiny_llama, kv_cache_memory="64KiB") as engine:
+        assert "holds 128 tokens" in caplog.text
+        with pytest.raises(ContextLengthError, match=r"200 tokens.*128"):
+            run(engine, Request("long", random_ids(200), 1))
+        [answer] = run(engine, Request("short", random_ids(100), 500))
+        assert (len(answer.tokens), answer.finish_reason) == (28, "length")
+    with pytest.raises(SettingsError, match=r"needs 8,192 bytes.* 100 are available"):
+        local_engine(tiny_llama, kv_cache_memory=100)
+    with pytest.raises(SettingsError, match="context of 256 tokens needs 131,072 bytes"):
+        local_engine(tiny_llama, kv_cache_memory="64KiB", max_model_len=256)
+
+
+def test_priority_orders_the_queue_and_preempts(tiny_llama):
+    priorities = {"late": 1, "first": -1, "second": -1}
+    others = [Request(name, [5], 3, priority=priority) for name, priority in priorities.items()]
+    slow, reader = Request("slow", [7], 500), Reader()
+
+    def sink(deltas):  # runs between steps, so "slow" is still running
+        if engine.stats().steps == 1:
+            engine.submit(others, sink)
+        reader(deltas)
+
+    with local_engine(tiny_llama, max_num_seqs=1) as engine:
+        engine.submit([slow], sink)
+        [interrupted, *_] = reader.wait([slow, *others])
+        assert reader.finished == ["first", "second", "slow", "late"]
+        assert [interrupted] == run(engine, slow)
+
+
+def test_unchunked_prefill_takes_one_step(tiny_llama):
+    with local_engine(tiny_llama, enable_chunked_prefill=False) as engine:
+        run(engine, *(Request(str(i), random_ids(500, i), 1) for i in range(3)))
+        assert engine.stats().steps == 3

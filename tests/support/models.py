@@ -1,0 +1,107 @@
+"""Real models' names, tiny random checkpoints, and logits from headrace and from the reference."""
+
+import json
+from array import array
+from pydoc_data.topics import topics
+
+import numpy as np
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
+PROSE = topics["types"]
+
+# No size is a multiple of a vector, and heads are wider than hidden_size / heads.
+_LLAMA = {
+    "vocab_size": 300,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 512,
+}
+_OPT = {k: _LLAMA[k] for k in ("vocab_size", "hidden_size", "num_hidden_layers")}
+TINY = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"sliding_window": 70},
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA,
+    "gpt2": {"vocab_size": 300, "n_embd": 72, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    "opt": _OPT | {"ffn_dim": 100, "num_attention_heads": 4, "max_position_embeddings": 512},
+}
+
+
+def tiny_model(family, **changes):
+    """Random, with norm weights and biases that matter."""
+    import torch
+    import transformers
+
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **(TINY[family] | ids | changes))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for name, values in model.named_parameters():
+        if values.ndim > 1:
+            values.data.normal_(0, 0.15)
+        else:
+            values.data.normal_(1 if name.endswith("weight") else 0, 0.3)
+    return model
+
+
+def save_tiny(folder, family, **changes):
+    tiny_model(family, **changes).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    """`...` removes a key."""
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({k: v for k, v in values.items() if v is not ...}))
+
+
+def random_ids(count, seed=0, vocab_size=300):
+    return np.random.default_rng(seed).integers(3, vocab_size, count).tolist()
+
+
+def reference_model(name):
+    import torch
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(str(name), dtype=torch.float32)
+
+
+def reference_logits(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([ids])).logits[0].numpy()
+
+
+def our_logits(name, ids, **arguments):
+    from headrace.backends.backend import PAGE, Capacity, Span
+    from headrace.contract.settings import parse_settings
+    from headrace.engine.start import open_backend
+    from headrace.models.checkpoint import open_checkpoint
+
+    settings = parse_settings({"model": name, "skip_tokenizer_init": True} | arguments)
+    count, backend = len(ids), open_backend(settings)
+    pages = array("i", range(count // PAGE + 1))
+    try:
+        capacity = Capacity(len(pages), count, count, count)
+        backend.load(open_checkpoint(settings).decoder.forward, capacity)
+        backend.forward([Span(array("i", ids), 0, count, pages, range(count))])
+        return backend.logits()
+    finally:
+        backend.close()
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def mean_kl(exact, approximate):
+    exact, approximate = log_softmax(exact), log_softmax(approximate)
+    return (np.exp(exact) * (exact - approximate)).sum(-1).mean()

@@ -1,0 +1,94 @@
+"""The same-answer property: random requests under random settings, against solo runs."""
+
+import random
+from collections import Counter
+
+from msgspec import structs
+
+from headrace.contract.engine import Request, Sampling, Thinking
+from tests.support.engines import Reader, local_engine, run, wait_until
+
+
+def random_request(rng, name, stems):
+    def sometimes(value, otherwise=None):
+        return value if rng.random() < 0.3 else otherwise
+
+    prompt = rng.choice(stems)[: rng.choice([1, 15, 16, 17, 64, 65, 130, rng.randint(1, 150)])]
+    prompt += rng.choices(range(3, 9), k=rng.choice([0, 0, 1, 20]))
+    sampling = Sampling(
+        temperature=rng.choice([0, 0, 0.7, 1.3]),
+        top_p=sometimes(0.8, 1.0),
+        top_k=sometimes(12, 0),
+        min_p=sometimes(0.05, 0.0),
+        presence_penalty=sometimes(0.5, 0.0),
+        frequency_penalty=sometimes(1.5, 0.0),
+        repetition_penalty=sometimes(1.3, 1.0),
+        logit_bias=sometimes(((5, 4.0), (6, -2.0)), ()),
+        allowed_token_ids=sometimes((3, 4, 5, 6)),
+        bad_token_sequences=sometimes(((4, 5), (7,)), ()),
+    )
+    return Request(
+        name,
+        prompt,
+        max_tokens=rng.choice([0, 1, 20, 50]),
+        sampling=sampling,
+        min_tokens=sometimes(5, 0),
+        stop_token_ids=sometimes((3, 40, 41), ()),
+        seed=rng.getrandbits(64),
+        choice=rng.randrange(3),
+        cache_scope=sometimes("other", ""),
+        priority=sometimes(rng.randint(-2, 2), 0),
+        thinking=sometimes(Thinking(end_ids=(8, 9), max_tokens=6)),
+        logprobs=rng.choice([None, 0, 3]),
+        prompt_logprobs=sometimes(2),
+        prompt_logprobs_from=sometimes(rng.randint(1, len(prompt)), 1),
+    )
+
+
+def random_settings(rng):
+    return {
+        "threads": rng.randint(1, 3),
+        "max_num_seqs": rng.choice([1, 3, 16, 16]),
+        "max_num_batched_tokens": rng.choice([None, 1, 7, 33, 100]),
+        "num_gpu_blocks_override": rng.choice([14, 16, 20, 400]),
+        "enable_prefix_caching": rng.random() < 0.8,
+    }
+
+
+def check_same_answers(model, seeds, count=12, settings=random_settings, **arguments):
+    """Returns the summed statistics, so that callers can check what was exercised."""
+    seen = Counter()
+    with local_engine(model, enable_prefix_caching=False, threads=1, **arguments) as solo:
+        for seed in seeds:
+            rng = random.Random(seed)
+            stems = [rng.choices(range(3, 9), k=150) for _ in range(2)]
+            requests = [random_request(rng, str(i), stems) for i in range(count)]
+            expected = [run(solo, request)[0] for request in requests]
+            assert not any(answer.error for answer in expected)
+            with local_engine(model, **settings(rng), **arguments) as engine:
+                assert _run_in_waves(engine, requests, rng) == expected, f"seed {seed}"
+                _check_resuming(engine, requests, expected, rng)
+                wait_until(lambda engine=engine: engine.stats().pages_used == 0)
+                engine._scheduler.pool.check()
+                stats = structs.asdict(engine.stats())
+                seen.update({k: v for k, v in stats.items() if isinstance(v, int)})
+    return seen
+
+
+def _run_in_waves(engine, requests, rng):
+    """Half arrive while the others run, beside a request that is aborted."""
+    reader, half = Reader(), rng.randint(1, len(requests))
+    engine.submit([*requests[:half], structs.replace(requests[0], id="doomed")], reader)
+    reader.read()
+    engine.submit(requests[half:], reader)
+    engine.abort(["doomed"])
+    return reader.wait(requests)
+
+
+def _check_resuming(engine, requests, expected, rng):
+    for request, answer in zip(requests, expected, strict=True):
+        if len(answer.tokens) > 1 and rng.random() < 0.3:
+            cut = rng.randrange(1, len(answer.tokens))
+            known = request.token_ids + answer.tokens[:cut]
+            [rest] = run(engine, structs.replace(request, token_ids=known, generated=cut))
+            assert (rest.tokens, rest.logprobs) == (answer.tokens[cut:], answer.logprobs[cut:])
