@@ -88,7 +88,7 @@ def test_leaving_a_stream_aborts_it(scripted):
     llm = scripted("x", step_s=0.01)
     for _ in llm.stream("a", ENDLESS):
         break
-    assert len(llm.engine.aborted) == 1
+    wait_until(lambda: len(llm.engine.aborted) == 1)
     with llm.stream("a", ENDLESS) as stream:
         next(stream)
     assert (len(llm.engine.aborted), list(stream)) == (2, [])
@@ -153,8 +153,8 @@ def test_cancelling_or_leaving_an_async_call_aborts_it(scripted):
         assert len(llm.engine.aborted) == 1
         async for _ in llm.stream_chat(HELLO, ENDLESS):
             break
-        await asyncio.sleep(0.02)
-        assert len(llm.engine.aborted) == 2
+        llm.submit(await llm.prepare("dropped", ENDLESS))
+        await asyncio.to_thread(wait_until, lambda: len(llm.engine.aborted) == 3)
 
     asyncio.run(main())
 

@@ -34,9 +34,9 @@ def prompts(engine):
 
 
 def test_one_answer_goes_to_stdout_and_thinking_to_stderr(engine):
-    result = run("-", "--temperature", "0", stdin="A river?")
+    result = run("-", "--temperature", "0", stdin="\ufeffA\r\nriver?".encode())
     assert (result.exit_code, result.stdout, result.stderr) == (0, "Nile.\n", "Hm.\n")
-    assert prompts(engine) == ["user\nA river?\nassistant\n"]
+    assert prompts(engine) == ["user\nA\nriver?\nassistant\n"]
     assert engine.requests[0].sampling.temperature == 0
     assert engine.settings == EngineSettings(model="some/model")
 

@@ -41,6 +41,11 @@ class Dispatcher:
         self.inboxes: dict[str, _Inbox] = {}
         self.sink = self._hand_over  # one object, as engines group deltas by their sink
 
+    def drop(self, batch: Batch) -> None:
+        for request_id in batch.unfinished:
+            self.inboxes.pop(request_id, None)
+        batch.abort()
+
     def _hand_over(self, deltas: list[Delta]) -> None:
         try:
             self.loop.call_soon_threadsafe(self._dispatch, deltas)
@@ -51,6 +56,9 @@ class Dispatcher:
         inboxes = self.inboxes
         for delta in deltas:
             if (inbox := inboxes.get(delta.id)) is None:
+                continue
+            if inbox.batch.abandoned:
+                self.drop(inbox.batch)
                 continue
             try:
                 if (chunk := inbox.batch.advance(delta)) is not None:
@@ -115,8 +123,7 @@ class AsyncStream(BaseStream):
             return joiner.results()
 
     def close(self) -> None:
-        for request_id in self.batch.unfinished:
-            self._dispatcher.inboxes.pop(request_id, None)
+        self._dispatcher.drop(self.batch)
         super().close()
         if not self._dispatcher.loop.is_closed():
             self._inbox.wake()

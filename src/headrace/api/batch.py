@@ -25,6 +25,7 @@ class Batch:
         self.jobs = jobs
         self.choices = [[Choice(job, i, r) for r in job.requests] for i, job in enumerate(jobs)]
         self.unfinished = {choice.request.id: choice for row in self.choices for choice in row}
+        self.abandoned = False  # its stream was dropped without being closed
         self._engine = engine
         self.arrival_time = time.time()
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import Self
 
@@ -35,7 +36,8 @@ class BaseStream:
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        # The collector may have interrupted the engine under a lock, so the next delta aborts.
+        self.batch.abandoned = True
 
     def _pop(self) -> Chunk:
         chunk = self._ready.popleft()
@@ -56,7 +58,7 @@ class Stream(BaseStream):
     def __init__(self, engine: Engine, jobs: Sequence[Job], owner: object = None) -> None:
         self._steps: SimpleQueue[list[Delta]] = SimpleQueue()
         super().__init__(engine, jobs, owner)
-        self.batch.submit(self._steps.put)
+        self.batch.submit(partial(_hand_over, self.batch, self._steps))
 
     def __iter__(self) -> Self:
         return self
@@ -88,3 +90,10 @@ class Stream(BaseStream):
                 self.close()
                 raise
         return bool(self._ready)
+
+
+def _hand_over(batch: Batch, steps: SimpleQueue[list[Delta]], deltas: list[Delta]) -> None:
+    if batch.abandoned:
+        batch.abort()
+    else:
+        steps.put(deltas)

@@ -1,5 +1,6 @@
 """`headrace chat`: one streamed answer, or a conversation."""
 
+import io
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -38,6 +39,8 @@ def chat(
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p)
     opening = [{"role": "system", "content": system}] if system is not None else []
+    if prompt in (None, "-") and isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     if prompt == "-":
         prompt = sys.stdin.read()
     with LLM.from_settings(settings) as llm:
@@ -73,11 +76,15 @@ def _converse(llm: "LLM", opening: list[dict[str, Any]], params: "SamplingParams
 
 def _answer(llm: "LLM", messages: list[dict[str, Any]], params: "SamplingParams") -> str:
     """Print the answer as it comes, with thinking on standard error, and return it."""
-    pieces = []
+    pieces, thinking = [], False
     with llm.stream_chat(messages, params) as stream:
         for chunk in stream:
             if chunk.reasoning:
                 typer.secho(chunk.reasoning, nl=False, err=True, dim=True)
+                thinking = True
+            if thinking and (chunk.text or chunk.finish_reason):
+                typer.echo(err=True)
+                thinking = False
             print(chunk.text, end="\n" if chunk.finish_reason else "", flush=True)
             pieces.append(chunk.text)
             if chunk.finish_reason == "length":

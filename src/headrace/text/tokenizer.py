@@ -57,7 +57,8 @@ class Tokenizer:
                 )
         except (TypeError, UnicodeError):
             raise InvalidRequestError(
-                "The text is not valid Unicode: it holds half of a surrogate pair. Remove it.",
+                "The text holds half of a surrogate pair, or bytes that are not UTF-8. "
+                "Send it as valid Unicode.",
                 "prompt",
             ) from None
         ids: list[int] = encoding.ids
