@@ -69,9 +69,9 @@ def test_linear(backend, rows, inputs, outputs, activation, gated):
 
 
 def test_aligned_rows_cannot_overflow(backend):
-    x = np.ones((3, 8192), np.float32)
+    x = np.full((3, 1024), 3, np.float32)  # every product has one sign and the largest size
     got = apply(backend, x, lambda ops, rows: ops.linear(rows, Linear(weight(-x))))
-    assert_close(backend, got, np.full((3, 3), -8192))
+    assert_close(backend, got, np.full((3, 3), -9 * 1024))
 
 
 @pytest.mark.parametrize("centered", [False, True])

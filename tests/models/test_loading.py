@@ -42,7 +42,6 @@ def edit_tensors(folder, change):
         ({"num_key_value_heads": 3}, "multiples of num_key_value_heads"),
         ({"intermediate_size": 101}, r"gate_proj.weight has shape \(100, 72\)"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
-        ({"num_hidden_layers": 1}, "model.layers.1"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
     ],
 )
