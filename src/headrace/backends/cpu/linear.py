@@ -25,6 +25,7 @@ from headrace.backends.cpu.weights import PANEL, round_row
 ROWS_PER_ITEM = 8  # for kernels that work row by row
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "relu": 4}
+ABSENT = np.full(1, -1, np.int32)  # in place of a table of jobs, or of sources
 LOG2_E = math.log2(math.e)
 _TALLEST = 8 if AVX512 else 2  # rows in a tile, as the registers allow
 _GELU = math.sqrt(8 / math.pi)
@@ -67,11 +68,22 @@ def normalize(
         _norm_row(advance(x, m * stride), width, kind, eps, gain, bias, advance(out, m * stride))
 
 
+@inlined
+def _job(index: int, count: I64, jobs: I32, block_rows: int) -> tuple[int, int, int]:
+    """(expert, first row, end row). Without a table, `count` rows are cut into equal blocks."""
+    if jobs[0] < 0:
+        return 0, index * block_rows, min(count[0], (index + 1) * block_rows)
+    return jobs[3 * index], jobs[3 * index + 1], jobs[3 * index + 2]
+
+
 @Kernel
 def quantize(
     item: int,
     scratch: F32,
-    rows: I64,
+    count: I64,
+    jobs: I32,
+    pieces: int,
+    sources: I32,
     x: F32,
     width: int,
     kind: int,
@@ -82,8 +94,12 @@ def quantize(
     scales: F32,
 ) -> None:
     stride = (width + PANEL - 1) // PANEL * PANEL
-    for m in range(item * ROWS_PER_ITEM, min(rows[0], (item + 1) * ROWS_PER_ITEM)):
-        _norm_row(advance(x, m * stride), width, kind, eps, gain, bias, scratch)
+    expert, first, end = _job(item // pieces, count, jobs, ROWS_PER_ITEM)
+    first += item % pieces * ROWS_PER_ITEM
+    gain, bias = advance(gain, expert * stride), advance(bias, expert * stride)
+    for m in range(first, min(end, first + ROWS_PER_ITEM)):
+        source = m if sources[0] < 0 else sources[m]
+        _norm_row(advance(x, source * stride), width, kind, eps, gain, bias, scratch)
         scales[m] = round_row(scratch, stride, advance(out, m * stride))
 
 
@@ -121,7 +137,8 @@ def _tile(tile: Any, x: I32, pairs: int, w: I32, ahead: I32, pace: int, sums: F3
 def multiply(
     item: int,
     sums: F32,
-    rows: I64,
+    count: I64,
+    jobs: I32,
     block_rows: int,
     x: I32,
     x_scales: F32,
@@ -139,7 +156,9 @@ def multiply(
 ) -> None:
     """One block of rows times `item_panels` panels of a `Matrix`."""
     block, group = divmod(item, (panels + item_panels - 1) // item_panels)
-    first, end = block * block_rows, min(rows[0], (block + 1) * block_rows)
+    expert, first, end = _job(block, count, jobs, block_rows)
+    packed = advance(packed, expert * panels * pairs * PANEL)
+    scales, bias = advance(scales, expert * panels * PANEL), advance(bias, expert * panels * PANEL)
     # One tile streams its panel from memory. Several share the fetching of the next panel.
     tiles = max(1, (end - first) // _TALLEST)
     pace = (PANEL + tiles - 1) // tiles
@@ -150,13 +169,13 @@ def multiply(
         while m < end:
             at = advance(x, m * pairs)
             if end - m >= _TALLEST or (AVX512 and end - m > 4):
-                count = _tile(zeros(_TALLEST, 2, np.int32), at, pairs, w, ahead, pace, sums)
+                done = _tile(zeros(_TALLEST, 2, np.int32), at, pairs, w, ahead, pace, sums)
             elif AVX512 and end - m > 1:
-                count = _tile(zeros(4, 2, np.int32), at, pairs, w, ahead, pace, sums)
+                done = _tile(zeros(4, 2, np.int32), at, pairs, w, ahead, pace, sums)
             else:
-                count = _tile(zeros(1, 2, np.int32), at, pairs, w, ahead, pace, sums)
+                done = _tile(zeros(1, 2, np.int32), at, pairs, w, ahead, pace, sums)
             ahead = advance(ahead, pairs * pace) if m + 2 * _TALLEST <= end else w
-            for r in range(min(count, end - m)):
+            for r in range(min(done, end - m)):
                 unit, n = splat(x_scales[m + r]), p * PANEL
                 low = load(sums, r * PANEL) * load(scales, n) * unit + load(bias, n)
                 high = load(sums, r * PANEL + LANES) * load(scales, n + LANES) * unit
@@ -172,7 +191,7 @@ def multiply(
                     low, high = low + load(y, 0), high + load(y, LANES)
                 store(y, 0, low)
                 store(y, LANES, high)
-            m += count
+            m += done
 
 
 @Kernel

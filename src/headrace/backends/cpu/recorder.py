@@ -11,15 +11,12 @@ from numpy.typing import NDArray
 from headrace.backends.backend import PAGE, Capacity
 from headrace.backends.cpu import attention, linear
 from headrace.backends.cpu.memory import reserve, round_up
+from headrace.backends.cpu.products import SPARE_ROWS, Products
 from headrace.backends.cpu.simd import LANES
 from headrace.backends.cpu.step import JOB_TOKENS, RowSet, Step
 from headrace.backends.cpu.tape import Items, Tape
 from headrace.backends.cpu.weights import PANEL, WeightStore
 from headrace.backends.ops import Attention, Linear, Norm, Rope, Weight
-
-_SPARE_ROWS = 8  # tiles and vectors may read, and discard, a little past the last row
-_BLOCK_BYTES = 512 << 10  # of rounded activations, which stay in L2 while the weights pass
-_ITEM_BYTES = 32 << 10  # of weights
 
 
 @dataclass(eq=False)
@@ -47,70 +44,37 @@ class Recorder:
         self.caches: list[NDArray[np.uint16]] = []  # [page, values] for each attention layer
         self._step, self._weights, self._capacity = step, weights, capacity
         self._idle: defaultdict[tuple[int, RowSet], list[NDArray[np.float32]]] = defaultdict(list)
-        self._rounded: dict[int, NDArray[np.int16]] = {}
-        self._scales = reserve(capacity.tokens + capacity.outputs, np.float32)
+        self._products = Products(self.tape, weights)
         self._turns: dict[Rope | None, NDArray[np.float32]] = {None: np.zeros(1, np.float32)}
 
     def embed(self, table: Weight) -> Rows:
         out = self._rows(table.shape[1], self._step.tokens)
-        return self._look_up(table, self._step.ids, out, accumulate=False)
+        self._products.look_up(table, self._step.ids, out.data, out.of.count)
+        return out
 
     def add_positions(self, x: Rows, table: Weight) -> Rows:
         assert table.shape[0] >= self._capacity.context
-        return self._look_up(table, self._step.positions, x, accumulate=True)
+        self._products.look_up(table, self._step.positions, x.data, x.of.count, accumulate=True)
+        return x
 
     def linear(
         self, x: Rows, layer: Linear, *, norm: Norm | None = None, residual: Rows | None = None
     ) -> Rows:
         outputs, inputs = layer.weight.shape
-        matrix, width = self._weights.matrix(layer.weight, layer.gated), outputs >> layer.gated
+        width = outputs >> layer.gated
         out = residual or self._rows(width, x.of)
         assert (inputs, width, x.of) == (x.width, out.width, out.of)
-        assert not layer.gated or (layer.activation and not residual)
-        if x.stride not in self._rounded:
-            size = (self._capacity.tokens + _SPARE_ROWS) * x.stride
-            self._rounded[x.stride] = reserve(size, np.int16)
-        rounded = self._rounded[x.stride]
-        self.tape.record(
-            linear.quantize,
-            _each_row(x.of),
-            scratch_bytes=4 * x.stride,
-            out=rounded,
-            scales=self._scales,
-            **self._norm_arguments(x, norm, matrix.column_scales),
-        )
-        bias = np.where(
-            matrix.order < 0, 0, self._weights.vector(layer.bias, outputs, 0)[matrix.order]
-        )
-        block_rows = round_up(max(64, _BLOCK_BYTES // (2 * x.stride)), 8)
-        panels, item_panels = len(matrix.order) // PANEL, -(-_ITEM_BYTES // (2 * PANEL * x.stride))
-        self.tape.record(
-            linear.multiply,
-            Items(x.of.count, block_rows, -(-panels // item_panels)),
-            scratch_bytes=4 * PANEL * _SPARE_ROWS,
-            streams=matrix.packed,
-            rows=x.of.count,
-            block_rows=block_rows,
-            x=rounded.view(np.int32),
-            x_scales=self._scales,
-            pairs=x.stride // 2,
-            packed=matrix.packed,
-            panels=panels,
-            item_panels=item_panels,
-            scales=matrix.row_scales,
-            bias=self._weights.keep(bias),
-            activation=linear.ACTIVATIONS[layer.activation],
-            gated=layer.gated,
-            accumulate=residual is not None,
-            out=out.data,
-            stride=out.stride,
+        self._products.multiply(
+            x.data, [layer], out.data, x.of.count, norm=norm, accumulate=residual is not None
         )
         return out
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
         out = self._rows(x.width, x.of)
-        arguments = self._norm_arguments(x, norm, np.ones(1, np.float32))
-        self.tape.record(linear.normalize, _each_row(x.of), out=out.data, **arguments)
+        arguments = self._products.norm_arguments(norm, x.width)
+        self.tape.record(
+            linear.normalize, _each_row(x.of), rows=x.of.count, x=x.data, out=out.data, **arguments
+        )
         return out
 
     def attention(self, qkv: Rows, layer: Attention, *, outputs_only: bool = False) -> Rows:
@@ -175,45 +139,10 @@ class Recorder:
     def _rows(self, width: int, of: RowSet) -> Rows:
         """A buffer, which later ops reuse once the model has let go of it."""
         idle = self._idle[width, of]
-        shape = (of.capacity + _SPARE_ROWS, round_up(width, PANEL))
+        shape = (of.capacity + SPARE_ROWS, round_up(width, PANEL))
         rows = Rows(idle.pop() if idle else reserve(shape, np.float32), width, of)
         weakref.finalize(rows, idle.append, rows.data)
         return rows
-
-    def _look_up(
-        self, table: Weight, indices: NDArray[np.int32], out: Rows, accumulate: bool
-    ) -> Rows:
-        matrix = self._weights.matrix(table)
-        self.tape.record(
-            linear.look_up,
-            _each_row(out.of),
-            scratch_bytes=4 * out.stride,
-            rows=out.of.count,
-            indices=indices,
-            packed=matrix.packed.view(np.int16),
-            row_scales=matrix.row_scales,
-            column_scales=matrix.column_scales,
-            stride=out.stride,
-            accumulate=accumulate,
-            out=out.data,
-        )
-        return out
-
-    def _norm_arguments(
-        self, x: Rows, norm: Norm | None, factors: NDArray[np.float32]
-    ) -> dict[str, Any]:
-        weights, kind = self._weights, linear.NO_NORM
-        if norm:
-            kind = linear.LAYER_NORM if norm.centered else linear.RMS_NORM
-        return {
-            "rows": x.of.count,
-            "x": x.data,
-            "width": x.width,
-            "kind": kind,
-            "eps": norm.eps if norm else 0.0,
-            "gain": weights.keep(weights.vector(norm.gain if norm else None, x.width, 1) * factors),
-            "bias": weights.keep(weights.vector(norm.bias if norm else None, x.width, 0) * factors),
-        }
 
     def _head_arguments(self, norm: Norm | None, dim: int, scale: float) -> dict[str, Any]:
         gain = self._weights.vector(norm.gain if norm else None, dim, 1) * scale

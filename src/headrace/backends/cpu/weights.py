@@ -8,6 +8,7 @@ order, which is why a product does not depend on its batch or tile.
 """
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,7 +112,7 @@ def _pack(
 class Matrix:
     """weight[order[i], k] is about packed[i, k] * row_scales[i] * column_scales[k]."""
 
-    packed: NDArray[np.int32]  # [panel][pair of columns][row of the panel], two int16 in each
+    packed: NDArray[np.int32]  # [expert][panel][pair of columns][row of the panel]
     row_scales: NDArray[np.float32]
     column_scales: NDArray[np.float32]
     order: NDArray[np.int32]
@@ -134,7 +135,7 @@ class WeightStore:
     def __init__(self, pool: Pool) -> None:
         self.digest = hashlib.sha256()
         self._pool, self._arena = pool, Arena()
-        self._matrices: dict[Weight, Matrix] = {}
+        self._matrices: dict[tuple[Weight, ...], Matrix] = {}
 
     def keep(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """A float32 copy beside the weights, padded with zeros."""
@@ -151,31 +152,28 @@ class WeightStore:
             _check_finite(values, weight)
         return values
 
-    def matrix(self, weight: Weight, gated: bool = False) -> Matrix:
-        if weight not in self._matrices:
-            self._matrices[weight] = self._convert(weight, gated)
-        return self._matrices[weight]
+    def matrix(self, weights: tuple[Weight, ...], experts: int = 1, gated: bool = False) -> Matrix:
+        """The experts are shared equally among `weights`."""
+        if weights not in self._matrices:
+            self._matrices[weights] = self._convert(weights, experts, gated)
+        return self._matrices[weights]
 
-    def _convert(self, weight: Weight, gated: bool) -> Matrix:
-        rows, columns = weight.shape
-        width, source = round_up(columns, PANEL), weight.read()
-        assert source.shape == weight.shape
-        if width != columns:
-            source = np.pad(source, ((0, 0), (0, width - columns)))
-        source = np.ascontiguousarray(source)
-        shared = {"source": source.ctypes.data, "form": _FORMATS[source.dtype.name], "width": width}
-
-        sums = np.zeros((_SURVEY_BLOCKS, width), np.float32)
-        self._run(_survey, _SURVEY_BLOCKS, rows=rows, out=sums, **shared)
-        _check_finite(sums, weight)
-        column_scales = np.sqrt(sums.sum(0) * np.float32(columns / rows))
-        factors = np.divide(1, column_scales, np.zeros(width, np.float32), where=column_scales > 0)
-
-        order = _row_order(rows, gated)
-        scales = self._arena.take(len(order), np.float32)
-        packed = self._arena.take(len(order) * width // 2, np.int32)
-        outputs = {"packed": packed, "scales": scales}
-        self._run(_pack, len(order) // PANEL, order=order, factors=factors, **outputs, **shared)
+    def _convert(self, weights: tuple[Weight, ...], experts: int, gated: bool) -> Matrix:
+        rows, columns = weights[0].shape[0] * len(weights) // experts, weights[0].shape[1]
+        width, order = round_up(columns, PANEL), _row_order(rows, gated)
+        scales = self._arena.take(experts * len(order), np.float32).reshape(experts, -1)
+        packed = self._arena.take(scales.size * width // 2, np.int32).reshape(experts, -1)
+        column_scales = np.zeros((experts, width), np.float32)
+        for e, (weight, source) in enumerate(_read(weights, rows, width)):
+            form = _FORMATS[source.dtype.name]
+            shared = {"source": source.ctypes.data, "form": form, "width": width}
+            sums = np.zeros((_SURVEY_BLOCKS, width), np.float32)
+            self._run(_survey, _SURVEY_BLOCKS, rows=rows, out=sums, **shared)
+            _check_finite(sums, weight)
+            sizes = column_scales[e] = np.sqrt(sums.sum(0) * np.float32(columns / rows))
+            factors = np.divide(1, sizes, np.zeros(width, np.float32), where=sizes > 0)
+            outputs = {"packed": packed[e], "scales": scales[e]}
+            self._run(_pack, len(order) // PANEL, order=order, factors=factors, **outputs, **shared)
         self.digest.update(scales.tobytes() + column_scales.tobytes())
         return Matrix(packed, scales, column_scales, order)
 
@@ -184,6 +182,19 @@ class WeightStore:
         scratch_bytes = 4 * (width + PANEL * (width // 2 + LANES))
         tape.record(kernel, fixed(items), scratch_bytes=scratch_bytes, **arguments)
         self._pool.run(tape.finish(self._pool.threads))
+
+
+def _read(
+    weights: tuple[Weight, ...], rows: int, width: int
+) -> Iterator[tuple[Weight, NDArray[Any]]]:
+    """Each expert's rows, contiguous and padded with zeros."""
+    for weight in weights:
+        values = weight.read()
+        assert values.shape == weight.shape == weights[0].shape
+        if padding := width - values.shape[1]:
+            values = np.pad(values, ((0, 0), (0, padding)))
+        for first in range(0, len(values), rows):
+            yield weight, np.ascontiguousarray(values[first : first + rows])
 
 
 def _check_finite(values: NDArray[np.float32], weight: Weight) -> None:

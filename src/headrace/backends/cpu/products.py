@@ -1,0 +1,149 @@
+"""Recording matrix products: round some rows, then multiply them by a matrix, at any precision.
+
+A product may be grouped. Its rows are then sorted by expert, and a table of jobs, written by an
+earlier kernel of the same step, says which rows meet which expert's matrix.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.cpu import linear
+from headrace.backends.cpu.memory import reserve, round_up
+from headrace.backends.cpu.tape import Items, Tape
+from headrace.backends.cpu.weights import PANEL, WeightStore
+from headrace.backends.ops import Linear, Norm, Weight
+
+SPARE_ROWS = 8  # tiles and vectors may read, and discard, a little past the last row
+_BLOCK_BYTES = 512 << 10  # of rounded activations, which stay in L2 while the weights pass
+_ITEM_BYTES = 32 << 10  # of weights
+
+
+class Jobs(NamedTuple):
+    """The rows of a grouped product. The arrays are read at each replay."""
+
+    experts: int
+    table: NDArray[np.int32]  # (expert, first row, end row) for each job
+    job_count: NDArray[np.int64]
+    most_rows: int  # in a job
+    sources: NDArray[np.int32] | None = None  # row m is then x[sources[m]]
+
+
+class Products:
+    """Activations are float32 [rows + SPARE_ROWS, width], with zero columns up to a PANEL."""
+
+    def __init__(self, tape: Tape, weights: WeightStore) -> None:
+        self._tape, self._weights = tape, weights
+        self._rounded: dict[tuple[int, int], tuple[NDArray[Any], NDArray[np.float32]]] = {}
+
+    def multiply(
+        self,
+        x: NDArray[np.float32],
+        layers: Sequence[Linear],
+        out: NDArray[np.float32],
+        rows: NDArray[np.int64] | Jobs,
+        *,
+        norm: Norm | None = None,
+        accumulate: bool = False,
+        fine: bool = False,
+    ) -> None:
+        """out = layer(norm(x)), or out += that, for the first `rows[0]` rows or for the jobs'.
+
+        The experts are shared equally among `layers`, in order, and lie one after another in a
+        layer's weight and bias. `fine` keeps 16 bits at every precision, as a router needs.
+        """
+        layer, stride, grouped = layers[0], x.shape[1], isinstance(rows, Jobs)
+        assert not layer.gated or (layer.activation and not accumulate)
+        if not isinstance(rows, Jobs):
+            block_rows = round_up(max(64, _BLOCK_BYTES // (2 * stride)), 8)
+            rows = Jobs(1, linear.ABSENT, rows, block_rows)
+        weights, experts = self._weights, rows.experts
+        matrix = weights.matrix(tuple(part.weight for part in layers), experts, layer.gated)
+        if (len(out), stride) not in self._rounded:
+            buffers = reserve(len(out) * stride, np.int16), reserve(len(out), np.float32)
+            self._rounded[len(out), stride] = buffers
+        rounded, x_scales = self._rounded[len(out), stride]
+        pieces = -(-rows.most_rows // linear.ROWS_PER_ITEM) if grouped else 1
+        self._tape.record(
+            linear.quantize,
+            Items(rows.job_count, 1 if grouped else linear.ROWS_PER_ITEM, pieces),
+            scratch_bytes=4 * stride,
+            count=rows.job_count,
+            jobs=rows.table,
+            pieces=pieces,
+            sources=linear.ABSENT if rows.sources is None else rows.sources,
+            x=x,
+            out=rounded,
+            scales=x_scales,
+            **self.norm_arguments(norm, layer.weight.shape[1], matrix.column_scales),
+        )
+        outputs = layer.weight.shape[0]
+        biases = np.stack([weights.vector(part.bias, outputs, 0)[:outputs] for part in layers])
+        bias = np.where(matrix.order < 0, 0, biases.reshape(experts, -1)[:, matrix.order])
+        panels, item_panels = len(matrix.order) // PANEL, -(-_ITEM_BYTES // (2 * PANEL * stride))
+        self._tape.record(
+            linear.multiply,
+            Items(rows.job_count, 1 if grouped else rows.most_rows, -(-panels // item_panels)),
+            scratch_bytes=4 * PANEL * SPARE_ROWS,
+            streams=None if grouped else matrix.packed,
+            count=rows.job_count,
+            jobs=rows.table,
+            block_rows=rows.most_rows,
+            x=rounded.view(np.int32),
+            x_scales=x_scales,
+            pairs=stride // 2,
+            packed=matrix.packed,
+            panels=panels,
+            item_panels=item_panels,
+            scales=matrix.row_scales,
+            bias=weights.keep(bias.ravel()),
+            activation=linear.ACTIVATIONS[layer.activation],
+            gated=layer.gated,
+            accumulate=accumulate,
+            out=out,
+            stride=out.shape[1],
+        )
+
+    def look_up(
+        self,
+        table: Weight,
+        indices: NDArray[np.int32],
+        out: NDArray[np.float32],
+        rows: NDArray[np.int64],
+        *,
+        accumulate: bool = False,
+    ) -> None:
+        """out[m] = table[indices[m]], or out[m] += that."""
+        matrix = self._weights.matrix((table,))
+        self._tape.record(
+            linear.look_up,
+            Items(rows, linear.ROWS_PER_ITEM),
+            scratch_bytes=4 * out.shape[1],
+            rows=rows,
+            indices=indices,
+            packed=matrix.packed.view(np.int16),
+            row_scales=matrix.row_scales,
+            column_scales=matrix.column_scales,
+            stride=out.shape[1],
+            accumulate=accumulate,
+            out=out,
+        )
+
+    def norm_arguments(
+        self, norm: Norm | None, width: int, factors: NDArray[np.float32] | float = 1.0
+    ) -> dict[str, Any]:
+        """For a kernel that norms rows, and multiplies them by an expert's row of `factors`."""
+        weights, kind = self._weights, linear.NO_NORM
+        if norm:
+            kind = linear.LAYER_NORM if norm.centered else linear.RMS_NORM
+        gain = weights.vector(norm.gain if norm else None, width, 1) * factors
+        bias = weights.vector(norm.bias if norm else None, width, 0) * factors
+        return {
+            "width": width,
+            "kind": kind,
+            "eps": norm.eps if norm else 0.0,
+            "gain": weights.keep(gain.ravel()),
+            "bias": weights.keep(bias.ravel()),
+        }
