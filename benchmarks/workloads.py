@@ -140,8 +140,8 @@ def _biography(rng: random.Random) -> str:
     status = rng.choice(["married", "not married"])
     return (
         f"Case {rng.randrange(10**6):06}. {given} {family}, aged {rng.randint(25, 70)}, trained "
-        f"as a {job} straight out of school and still does that work today. {given} moved house "
-        f"many times before making a home in {city}, on a quiet street by the river. {given} is "
-        f"{status} and is raising {rng.randint(2, 5)} children, all of them keen swimmers.\n\n"
+        f"as a {job} and still does that work today. {given} moved many times before making a "
+        f"home in {city}, by the river. {given} is {status} and is raising {rng.randint(2, 5)} "
+        "children, all of them keen swimmers.\n\n"
         f"Give the facts about this person as JSON: {', '.join(_RECORD)}."
     )

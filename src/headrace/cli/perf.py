@@ -1,0 +1,26 @@
+"""`headrace perf`: the load tester."""
+
+import sys
+
+import typer
+
+# The flags are parsed in headrace.perf.flags, so everything is passed through, --help included.
+PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+
+
+def perf(context: typer.Context) -> None:
+    """Measure any LLM server under load, or compare earlier results."""
+    from headrace.perf import flags, run_perf_benchmark
+
+    if context.args[:1] == ["compare"]:
+        from headrace.perf.outputs import compare
+
+        compare(*flags.parse_compare_flags(context.args[1:]))
+        return
+    try:
+        results = run_perf_benchmark(flags.parse_flags(context.args or ["--help"]))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    runs = [result["metrics"] for result in results.values() if "metrics" in result]
+    if not any(metrics["Success Requests"] for metrics in runs):
+        sys.exit("headrace: No request succeeded. The self-checks above give the causes.")

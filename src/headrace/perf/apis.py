@@ -1,0 +1,339 @@
+"""Turns prompts into each API's request bodies."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec.structs import replace
+
+from headrace.contract.errors import SettingsError
+from headrace.perf.arguments import Arguments, as_list, flag, nearest
+from headrace.perf.plugins import API_PLUGINS, ApiPluginBase, blamed_on
+from headrace.perf.replies import (
+    AnthropicReply,
+    OpaqueReply,
+    OpenAIReply,
+    Reply,
+    ResponsesReply,
+    TritonReply,
+)
+from headrace.perf.target import Target
+from headrace.perf.tokens import Tokenizer, plain_text
+
+Body = dict[str, Any]
+Messages = list[dict[str, Any]]
+Prompt = str | list[int] | Messages | Body
+
+DEFAULT_MAX_TOKENS = 2048
+PROMPT_FIELDS = ("messages", "prompt", "input", "text_input", "text")
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_SAMPLING = (
+    *("max_tokens", "min_tokens", "stream", "temperature", "top_p", "top_k", "frequency_penalty"),
+    *("repetition_penalty", "logprobs", "n_choices", "stop", "stop_token_ids", "seed"),
+)
+
+
+@dataclass(frozen=True)
+class Wire:
+    path: str
+    prompt_field: str
+    is_chat: bool
+    reply: type[Reply]
+    options: dict[str, str]  # the body's field for each option that this API has
+    defaults: Body = field(default_factory=dict)
+
+
+def _options(same: str, **renamed: str) -> dict[str, str]:
+    return {name: name for name in same.split()} | renamed
+
+
+_OPENAI = _options(" ".join(_SAMPLING), n_choices="n")
+_GREEDY = {"max_tokens": DEFAULT_MAX_TOKENS, "temperature": 0.0}
+CHAT = Wire("/chat/completions", "messages", True, OpenAIReply, _OPENAI, _GREEDY)
+COMPLETIONS = Wire("/completions", "prompt", False, OpenAIReply, _OPENAI, _GREEDY)
+RESPONSES = Wire(
+    "/responses",
+    "input",
+    True,
+    ResponsesReply,
+    _options("stream temperature top_p", max_tokens="max_output_tokens"),
+    {"max_output_tokens": DEFAULT_MAX_TOKENS, "temperature": 0.0},
+)
+ANTHROPIC = Wire(
+    "/messages",
+    "messages",
+    True,
+    AnthropicReply,
+    _options("max_tokens stream temperature top_p top_k", stop="stop_sequences"),
+    {"max_tokens": DEFAULT_MAX_TOKENS},
+)
+TRITON = Wire(
+    "/generate_stream",
+    "text_input",
+    False,
+    TritonReply,
+    _options(
+        "max_tokens min_tokens stream temperature top_p top_k frequency_penalty repetition_penalty",
+        stop="stop_words",
+        seed="random_seed",
+        n_choices="num_return_sequences",
+        logprobs="return_log_probs",
+    ),
+)
+_WIRES = {
+    "openai": CHAT,
+    "openai_responses": RESPONSES,
+    "anthropic": ANTHROPIC,
+    "triton": TRITON,
+    "custom": TRITON,
+}
+
+
+class Api:
+    """What the rest of the load tester knows of an API, built in or plugged in."""
+
+    target: Target
+    reply: type[Reply]
+    plugin: ApiPluginBase | None = None
+    is_chat = False
+
+    def __init__(self, args: Arguments, tokenizer: Tokenizer | None) -> None:
+        self.args, self.tokenizer = args, tokenizer
+        self.template = _parse_template(args.query_template)
+        self.url = args.url or f"http://127.0.0.1:{args.port or 8877}"
+        if args.tokenize_prompt and tokenizer is None:
+            raise SettingsError("--tokenize-prompt needs --tokenizer-path.")
+
+    def build(self, prompt: Prompt, max_tokens: int | None, recorded: bool = False) -> Body | None:
+        """The body to send, or None to skip it. A `recorded` body gets no sampling defaults."""
+        raise NotImplementedError
+
+    def expect(self, body: bytes) -> Reply:
+        return self.reply(body, keep_frames=self.plugin is not None)
+
+    def _bearer(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.args.api_key}"} if self.args.api_key else {}
+
+
+class BuiltInApi(Api):
+    def __init__(self, args: Arguments, tokenizer: Tokenizer | None) -> None:
+        super().__init__(args, tokenizer)
+        self.wire, url = _route(args, self.url)
+        self.reply, self.is_chat = self.wire.reply, self.wire.is_chat
+        headers = self._bearer()
+        if self.wire is ANTHROPIC:
+            headers = {"x-api-key": args.api_key} if args.api_key else {}
+            headers["anthropic-version"] = "2023-06-01"
+        self.target = Target(url, headers | (args.headers or {}))
+        self._fills_prompt = any("%p" in text for text in _strings(self.template))
+        self._options = self._given_options()
+        self._check()
+
+    def build(self, prompt: Prompt, max_tokens: int | None, recorded: bool = False) -> Body:
+        wire, own = self.wire, {}
+        if isinstance(prompt, dict):
+            own = dict(prompt)
+            key = next(name for name in (wire.prompt_field, *PROMPT_FIELDS) if name in own)
+            prompt = own[key] if key == wire.prompt_field else own.pop(key)
+
+        body: Body = copy.deepcopy(self.template) if self.template else {}
+        if self._fills_prompt:
+            text = self._as_text(prompt)
+            own.pop(wire.prompt_field, None)
+            ApiPluginBase.replace_values(body, self.args.model, text)
+        else:
+            ApiPluginBase.replace_values(body, self.args.model, "")
+            body |= {} if wire.prompt_field in own else self._prompt_fields(prompt)
+
+        options = self._options | ({wire.options["max_tokens"]: max_tokens} if max_tokens else {})
+        nested = body.get("parameters") if wire is TRITON else None
+        for name, value in options.items():
+            (nested if isinstance(nested, dict) and name not in body else body)[name] = value
+        body |= own
+        body |= self.args.extra_args or {}
+        if wire is not TRITON:  # Triton refuses inputs that its model does not declare
+            defaults = {} if recorded else wire.defaults
+            body = {"model": self.args.model, "stream": True, **defaults, **body}
+            if "max_completion_tokens" in body:
+                body.pop("max_tokens", None)
+                if max_tokens and "max_completion_tokens" in (self.template or ()):
+                    body["max_completion_tokens"] = max_tokens
+            if body["stream"] and wire.reply is OpenAIReply:
+                body.setdefault("stream_options", {"include_usage": True})
+        return body
+
+    def _prompt_fields(self, prompt: Any) -> Body:
+        name = self.wire.prompt_field
+        if self.wire is COMPLETIONS and is_token_ids(prompt):
+            return {name: prompt}
+        if not self.is_chat:
+            text = self._as_text(prompt)
+            if self.args.tokenize_prompt and self.tokenizer:
+                return {name: self.tokenizer.encode(text, not self.args.apply_chat_template)}
+            return {name: text}
+        messages = self._as_messages(prompt)
+        system = [m for m in messages if m.get("role") in ("system", "developer")]
+        if self.wire is ANTHROPIC and system:
+            return {"system": plain_text(system), name: [m for m in messages if m not in system]}
+        return {name: messages}
+
+    def _as_messages(self, prompt: Any) -> Messages:
+        if is_token_ids(prompt):
+            raise SettingsError("The dataset holds token ids. Send those to /v1/completions.")
+        return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+    def _as_text(self, prompt: Any) -> str:
+        messages = self._as_messages(prompt)
+        if self.args.apply_chat_template and self.tokenizer and not self.is_chat:
+            return self.tokenizer.render_chat(messages)
+        return plain_text(messages)
+
+    def _given_options(self) -> Body:
+        options = {}
+        for name in _SAMPLING:
+            value = getattr(self.args, name)
+            if value is None or name == "max_tokens" or (name == "logprobs" and not value):
+                continue
+            if name in self.wire.options:
+                if name == "logprobs" and self.wire is COMPLETIONS:
+                    value = 1
+                options[self.wire.options[name]] = as_list(value) if name == "stop" else value
+            elif name != "seed":  # which still fixes the workload
+                raise SettingsError(
+                    f"--api {self.args.api} has no field for {flag(name)}. If this server has one "
+                    "of its own, send it with --extra-args."
+                )
+        return options
+
+    def _check(self) -> None:
+        args = self.args
+        if self.wire is TRITON and not self._fills_prompt:
+            raise SettingsError(
+                f"--api {args.api} needs a --query-template with %p where the prompt goes, such as "
+                """'{"text_input": "%p", "max_tokens": 128, "stream": true}'."""
+            )
+        if args.tokenize_prompt and (self.wire is not COMPLETIONS or self._fills_prompt):
+            raise SettingsError("--tokenize-prompt needs --api openai, and no %p in a template.")
+        if self.is_chat and args.apply_chat_template is False:
+            raise SettingsError(
+                "A chat endpoint always applies its template. For --no-apply-chat-template, "
+                "point --url at /v1/completions."
+            )
+        if not self.is_chat and args.apply_chat_template and self.tokenizer is None:
+            raise SettingsError("--apply-chat-template on a text endpoint needs --tokenizer-path.")
+
+
+class PluggedApi(Api):
+    def __init__(self, args: Arguments, tokenizer: Tokenizer | None) -> None:
+        super().__init__(args, tokenizer)
+        plugin = API_PLUGINS[args.api]
+        if hasattr(plugin, "process_request"):
+            raise SettingsError(
+                f"The plugin {args.api} defines process_request, but the load tester sends and "
+                "times every request itself. Remove that method."
+            )
+        self.target = Target(self.url, self._bearer() | (args.headers or {}))
+        self.reply = _reader_for(urlsplit(self.url).path.rstrip("/"))
+        self._param = replace(
+            args, stream=args.stream is not False, temperature=args.temperature or 0.0
+        )
+        with blamed_on(args.api):
+            self.plugin = plugin(args.tokenizer_path)
+
+    def build(self, prompt: Prompt, max_tokens: int | None, recorded: bool = False) -> Body | None:
+        assert self.plugin is not None
+        if isinstance(prompt, str) and self.args.tokenize_prompt and self.tokenizer:
+            prompt = self.tokenizer.encode(prompt, special=True)
+        elif isinstance(prompt, str) and self.args.apply_chat_template is not False:
+            prompt = [{"role": "user", "content": prompt}]
+        param = replace(self._param, max_tokens=max_tokens or DEFAULT_MAX_TOKENS)
+        with blamed_on(self.args.api):
+            body = self.plugin.build_request(copy.deepcopy(prompt), param)
+        if body is not None and not isinstance(body, dict):
+            raise SettingsError(f"build_request of {self.args.api} must return a dict or None.")
+        return None if body is None else body | (self.args.extra_args or {})
+
+
+def open_api(args: Arguments, tokenizer: Tokenizer | None) -> Api:
+    if args.api in API_PLUGINS:
+        return PluggedApi(args, tokenizer)
+    if args.api in _WIRES:
+        return BuiltInApi(args, tokenizer)
+    names = [*_WIRES, *API_PLUGINS]
+    raise SettingsError(
+        f"There is no --api {args.api}.{nearest(args.api, names)} Choose from "
+        f"{', '.join(names)}, or load a --plugin."
+    )
+
+
+def encode(body: Body) -> bytes:
+    try:
+        return msgspec.json.encode(body)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise SettingsError(f"A request cannot be written as JSON: {error}.") from None
+
+
+def is_token_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], int)
+
+
+def prompt_in(body: Body) -> Any:
+    """The prompt of a request body, or None if it is in no field that we know."""
+    prompt = next((body[name] for name in PROMPT_FIELDS if name in body), None)
+    if isinstance(prompt, list) and (system := body.get("system") or body.get("instructions")):
+        return [{"role": "system", "content": system}, *prompt]
+    return prompt
+
+
+def _reader_for(path: str) -> type[Reply]:
+    """A plugin's replies are read in the format that its endpoint's path is known for."""
+    for wire in (COMPLETIONS, RESPONSES, ANTHROPIC):
+        if path.endswith(wire.path):
+            return wire.reply
+    is_triton = "/v2/models/" in path and path.endswith(("/generate", "/generate_stream"))
+    return TritonReply if is_triton else OpaqueReply
+
+
+def _route(args: Arguments, url: str) -> tuple[Wire, str]:
+    """The wire format, and the URL with the API's path appended if it lacked one."""
+    wire = _WIRES[args.api]
+    address, mark, query = url.partition("#")[0].partition("?")
+    address = address.rstrip("/")
+    is_bare = address.count("/") == 2
+    if wire is TRITON:
+        if is_bare:
+            verb = "generate" if args.stream is False else "generate_stream"
+            address += f"/v2/models/{args.model}/{verb}"
+        return wire, address + mark + query
+    if wire is CHAT and args.tokenize_prompt:
+        wire, address = COMPLETIONS, address.removesuffix(CHAT.path)
+    elif wire is CHAT and address.endswith(COMPLETIONS.path) and not address.endswith(CHAT.path):
+        wire = COMPLETIONS
+    if not address.endswith(wire.path):
+        for name, other in _WIRES.items():
+            if address.endswith(other.path):
+                raise SettingsError(f"--url ends in {other.path}, which needs --api {name}.")
+        address += ("/v1" if is_bare else "") + wire.path
+    return wire, address + mark + query
+
+
+def _parse_template(text: str | None) -> Body | None:
+    if text is None:
+        return None
+    try:
+        return msgspec.json.decode(text, type=Body)
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(
+            f"--query-template is not a JSON object ({error}). Keep %p inside quotes, as in "
+            """'{"text_input": "%p", "max_tokens": 128}'."""
+        ) from None
+
+
+def _strings(value: Any) -> list[str]:
+    """The string values of parsed JSON, at any depth."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return [text for item in items for text in _strings(item)]
+    return [value] if isinstance(value, str) else []

@@ -1,0 +1,240 @@
+"""The load tester's options, declared once for Python and the command line."""
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from headrace.contract.errors import SettingsError
+
+T = TypeVar("T")
+
+MAX_REQUESTS = 10_000_000
+Count = Annotated[int, Meta(ge=1, le=MAX_REQUESTS)]
+Size = Annotated[int, Meta(ge=0, le=MAX_REQUESTS)]
+Parallel = Annotated[int, Meta(ge=-1, le=1 << 20)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e9)]
+Finite = Annotated[float, Meta(ge=-1e9, le=1e9)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+def _doc(description: str, section: str | None = None) -> Meta:
+    """`section` starts a new heading in --help."""
+    return Meta(description=description, title=section)
+
+
+class Arguments(Struct, kw_only=True):
+    """Each field is a flag of `headrace perf`. None means that the option was not given."""
+
+    model: Annotated[Text, _doc("The model's name, as the server knows it.", "server")]
+    url: Annotated[
+        Text | None, _doc("The endpoint, or the server's address. Default: loopback, on --port.")
+    ] = None
+    port: Annotated[Count | None, _doc("The port when there is no --url. Default: 8877.")] = None
+    api: Annotated[
+        Text, _doc("openai, openai_responses, anthropic, triton (or custom), or a plugin's name.")
+    ] = "openai"
+    api_key: Annotated[str | None, _doc("The key to send. It is never saved.")] = None
+    headers: Annotated[dict[str, str] | None, _doc("More HTTP headers.")] = None
+    connect_timeout: Annotated[Positive, _doc("Seconds allowed for connecting.")] = 30
+    read_timeout: Annotated[Positive | None, _doc("Seconds a reply may stay silent.")] = None
+    total_timeout: Annotated[Positive, _doc("Seconds allowed for one request.")] = 21600
+    ready_timeout: Annotated[
+        NonNegative, _doc("Seconds to wait for a server that is starting.")
+    ] = 0
+    no_test_connection: Annotated[bool, _doc("Skip the opening request.")] = False
+    plugin: Annotated[
+        Text | list[Text] | None, _doc("Python files that register APIs or datasets.")
+    ] = None
+
+    number: Annotated[
+        Count | list[Count] | None,
+        _doc("Requests in a run. Default: 1000, or as many as --duration takes.", "load"),
+    ] = None
+    parallel: Annotated[
+        Parallel | list[Parallel] | None, _doc("The most requests in flight. Default: 1.")
+    ] = None
+    rate: Annotated[
+        Finite | list[Finite] | None, _doc("Mean arrivals per second. Default, or -1: unpaced.")
+    ] = None
+    open_loop: Annotated[bool, _doc("Send on schedule, however many are in flight.")] = False
+    burstiness: Annotated[
+        Annotated[float, Meta(ge=0.01)] | None,
+        _doc("1 (the default) is Poisson, less is burstier, inf is evenly spaced."),
+    ] = None
+    duration: Annotated[Positive | None, _doc("Seconds after which a run stops sending.")] = None
+    warmup_num: Annotated[
+        NonNegative, _doc("Uncounted requests before each run; below 1, a share of --number.")
+    ] = 0
+    sleep_interval: Annotated[NonNegative, _doc("Seconds between runs.")] = 5
+    goodput: Annotated[
+        Text | list[Text] | None,
+        _doc("Limits in ms on a good request: ttft:500 tpot:50 e2el:9000."),
+    ] = None
+
+    dataset: Annotated[
+        Text | None,
+        _doc(
+            "questions, random, line_by_line, openqa, longalpaca, share_gpt, workload_trace, or a "
+            "plugin's name. Default: line_by_line given a --dataset-path, else questions.",
+            "prompts",
+        ),
+    ] = None
+    dataset_path: Annotated[Text | None, _doc("The dataset's file.")] = None
+    dataset_args: Annotated[dict[str, Any] | None, _doc("The dataset's own options.")] = None
+    dataset_offset: Annotated[Size, _doc("Items of the dataset to pass over.")] = 0
+    prompt: Annotated[Text | None, _doc("One prompt, or @FILE, in place of a dataset.")] = None
+    tokenizer_path: Annotated[
+        Text | None, _doc("A Hugging Face name or a folder, for lengths and missing counts.")
+    ] = None
+    min_prompt_length: Annotated[
+        Size | None, _doc("The shortest prompt: tokens given a tokenizer, else characters.")
+    ] = None
+    max_prompt_length: Annotated[Count | None, _doc("The longest prompt.")] = None
+    prefix_length: Annotated[Size, _doc("How many of a random prompt's tokens are shared.")] = 0
+    apply_chat_template: Annotated[
+        bool | None, _doc("On a text endpoint, wrap prompts in the tokenizer's chat template.")
+    ] = None
+    tokenize_prompt: Annotated[bool, _doc("Send token ids to the completions endpoint.")] = False
+    multi_turn: Annotated[
+        bool, _doc("Hold conversations; --number and --parallel then count those.")
+    ] = False
+    min_turns: Annotated[Count | None, _doc("The fewest turns in a conversation.")] = None
+    max_turns: Annotated[Count | None, _doc("The most turns in a conversation.")] = None
+
+    max_tokens: Annotated[
+        Count | list[Count] | None,
+        _doc("The most output tokens; two values give a range. Default: 2048.", "request body"),
+    ] = None
+    min_tokens: Annotated[Size | None, _doc("The fewest output tokens.")] = None
+    stream: Annotated[bool | None, _doc("Stream replies. On by default.")] = None
+    temperature: Annotated[NonNegative | None, _doc("Default: 0 on OpenAI's APIs.")] = None
+    top_p: Annotated[NonNegative | None, _doc("Sent when given.")] = None
+    top_k: Annotated[int | None, _doc("Sent when given.")] = None
+    frequency_penalty: Annotated[Finite | None, _doc("Sent when given.")] = None
+    repetition_penalty: Annotated[Finite | None, _doc("Sent when given.")] = None
+    logprobs: Annotated[bool | None, _doc("Ask for log probabilities.")] = None
+    n_choices: Annotated[Count | None, _doc("Sequences per request.")] = None
+    stop: Annotated[Text | list[Text] | None, _doc("Stop strings.")] = None
+    stop_token_ids: Annotated[list[Size] | None, _doc("Stop tokens.")] = None
+    seed: Annotated[int | None, _doc("Fixes prompts and arrivals, and seeds sampling.")] = None
+    extra_args: Annotated[
+        dict[str, Any] | None, _doc('Fields merged in last, such as {"ignore_eos": true}.')
+    ] = None
+    query_template: Annotated[
+        Text | None, _doc("A JSON body, or @FILE, where %p is the prompt and %m the model.")
+    ] = None
+
+    sla_auto_tune: Annotated[
+        bool, _doc("Search for the highest load that meets --sla-params.", "SLA search")
+    ] = False
+    sla_variable: Annotated[Literal["parallel", "rate"], _doc("What to vary.")] = "parallel"
+    sla_params: Annotated[
+        list[dict[str, str]] | dict[str, str] | None,
+        _doc('Conditions, such as [{"p99_ttft": "<=500ms", "avg_latency": "<=2s"}].'),
+    ] = None
+    sla_lower_bound: Annotated[
+        Positive | None, _doc("The lowest load to try. Default: 1, or 0.1 for a rate.")
+    ] = None
+    sla_upper_bound: Annotated[Positive, _doc("The highest load to try.")] = 65536
+    sla_num_runs: Annotated[Count, _doc("Runs averaged at each load.")] = 3
+    sla_number_multiplier: Annotated[Positive, _doc("Requests in a run, per unit of load.")] = 2
+    sla_fixed_parallel: Annotated[Count | None, _doc("Caps concurrency in a rate search.")] = None
+
+    outputs_dir: Annotated[Text, _doc("Where results go.", "output")] = "outputs"
+    name: Annotated[Text | None, _doc("The results' name. Default: the model's.")] = None
+    no_timestamp: Annotated[bool, _doc("Leave the date out of the results' path.")] = False
+    log_every_n_query: Annotated[
+        Count, _doc("Requests between progress lines when stderr is not a terminal.")
+    ] = 100
+    debug: Annotated[bool, _doc("Print the opening request and its reply.")] = False
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def as_list(value: T | list[T] | None) -> list[T]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """A hint to append to a message about a misspelt `word`; empty if nothing is close."""
+    return "".join(f" Did you mean {m}?" for m in difflib.get_close_matches(word, list(choices), 1))
+
+
+def read_text(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def refuse_given(args: Arguments, fields: Iterable[str], reason: str) -> None:
+    """Stop at an option that would have no effect. `reason` completes a sentence about it."""
+    defaults = Arguments(model=args.model)
+    for field in fields:
+        if getattr(args, field) != getattr(defaults, field):
+            raise SettingsError(f"{flag(field)} {reason}.")
+
+
+def parse_arguments(given: Arguments | Mapping[str, Any]) -> Arguments:
+    """A checked copy, with each @FILE replaced by its text."""
+    values = msgspec.structs.asdict(given) if isinstance(given, Arguments) else dict(given)
+    types = {field.name: field.type for field in msgspec.structs.fields(Arguments)}
+    for name, value in values.items():
+        if name not in types:
+            raise SettingsError(f"There is no option {name!r}.{nearest(name, types)}")
+        try:
+            values[name] = msgspec.convert(_without_paths(value), types[name], strict=False)
+        except msgspec.ValidationError as error:
+            raise SettingsError(f"{flag(name)} has a bad value: {error}.") from None
+        if values[name] == []:
+            raise SettingsError(f"{flag(name)} is an empty list. Give a value, or leave it out.")
+    if "model" not in values:
+        raise SettingsError("--model is required: give the name that the server knows it by.")
+    for name in ("prompt", "query_template"):
+        if (values.get(name) or "").startswith("@"):
+            values[name] = read_text(values[name][1:]).strip("\n")
+            if not values[name]:
+                raise SettingsError(f"The file given to {flag(name)} is empty.")
+    args = Arguments(**values)
+    _check_ranges(args)
+    if not args.sla_auto_tune:
+        searching = [name for name in types if name.startswith("sla_")]
+        refuse_given(args, searching, "needs --sla-auto-tune")
+    if args.no_test_connection:
+        refuse_given(args, ["ready_timeout", "debug"], "cannot go with --no-test-connection")
+    if args.url:
+        refuse_given(args, ["port"], "cannot go with --url; put the port in the URL")
+    return args
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_without_paths(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _check_ranges(args: Arguments) -> None:
+    lengths = as_list(args.max_tokens)
+    if len(lengths) > 2 or lengths != sorted(lengths):
+        raise SettingsError("--max-tokens takes one value, or the low and high ends of a range.")
+    for low, high in (
+        ("min_prompt_length", "max_prompt_length"),
+        ("min_turns", "max_turns"),
+        ("min_tokens", "max_tokens"),
+        ("sla_lower_bound", "sla_upper_bound"),
+    ):
+        least, most = getattr(args, low), as_list(getattr(args, high))
+        if least is not None and most and least > most[0]:
+            raise SettingsError(f"{flag(low)} is {least:g}, above {flag(high)} ({most[0]:g}).")

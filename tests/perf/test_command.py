@@ -1,0 +1,269 @@
+"""`headrace perf` as users run it, and the files it leaves."""
+
+import json
+import re
+import shlex
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import threading
+from contextlib import closing
+from html.parser import HTMLParser
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from headrace.cli import main
+from headrace.perf import Arguments, store
+from headrace.perf.arguments import flag, parse_arguments
+from headrace.perf.flags import parse_flags
+from tests.perf.mock_server import Whole, answer
+
+MANUAL = Path(__file__).parents[2] / "docs" / "load-testing.md"
+KEY = "sk-0123456789abcdef"
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path, capsys):
+    """Returns what it exited with (a message, on an error) and what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*argv):
+        monkeypatch.setattr(sys, "argv", ["headrace", "perf", *map(str, argv)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def strict(call):
+    if call.path != "/v1/chat/completions":
+        return Whole({"detail": "Not Found"}, 404)
+    if call.headers.get("authorization") != f"Bearer {KEY}":
+        return Whole({"error": {"message": f"Bad key: {call.headers['authorization']}"}}, 401)
+    if call.body["model"] != "m":
+        return Whole({"error": {"message": "No such model"}}, 404)
+    return answer(call)
+
+
+def test_a_sweep_leaves_evalscope_s_files_and_keys(serve, command, tokenizer_path):
+    line = f"""--url {serve().url}/v1/chat/completions --model org/m --dataset random
+        --tokenizer-path {tokenizer_path} --min-prompt-length 16 --max-prompt-length 16
+        --max-tokens 4 --parallel 1 2 -n 2 4 --rate -1 --sleep-interval 0 --outputs-dir out"""
+    code, printed = command(*line.split())
+    assert not code
+    (folder,) = Path("out").glob("*/m")
+    assert re.fullmatch(r"\d{8}_\d{6}", folder.parent.name)
+    assert sorted(path.name for path in folder.iterdir()) == [
+        *("parallel_1_number_2", "parallel_2_number_4"),
+        *("perf_report.html", "performance_summary.txt"),
+    ]
+    run = folder / "parallel_2_number_4"
+    summary = json.loads((run / "benchmark_summary.json").read_text())
+    assert (summary["Concurrency"], summary["Success Requests"]) == (2, 4)
+    assert {"Avg TTFT (ms)", "Avg TPOT (ms)", "Avg ITL (ms)", "Avg Latency (s)"} < summary.keys()
+    percentiles = json.loads((run / "benchmark_percentile.json").read_text())
+    assert (percentiles[-2]["Percentiles"], percentiles[-2]["Output tokens"]) == ("99%", 4)
+    assert "Chunk gap" in printed
+    assert str(folder / "perf_report.html") in printed
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ("--url {closed}", "Connection refused. Check --url"),
+        ("--url {url}/v2", "HTTP 404: Not Found. Check --model, and the path in --url."),
+        ("--url localhost:8000", "--url is not an HTTP address"),
+        ("--url {url}/v1/messages", "needs --api anthropic"),
+        ("--api-key sk-wrong-key", "HTTP 401: Bad key: Bearer ***. Check --api-key."),
+        ("--model other", "HTTP 404: No such model. Check --model"),
+        ("--query-template {{oops", "--query-template is not a JSON object"),
+        ("--dataset-path bad.jsonl", "bad.jsonl, line 2:"),
+        ("--dataset-path missing.txt", "Cannot read missing.txt"),
+        ("--dataset openqa", "nothing is downloaded"),
+        ("--dataset randm", "Did you mean random?"),
+        ("--dataset random", "needs --tokenizer-path"),
+        ("--tokenizer-path .", "no tokenizer.json"),
+        ("--api opnai", "Did you mean openai?"),
+        ("--plugin bad.jsonl", "not a Python file"),
+        ("--plugin bad.py", "raised ModuleNotFoundError"),
+        ("--paralel 2", "Did you mean --parallel?"),
+        ("--parallel 0", "--parallel must be 1 or more"),
+        ("--parallel two", "--parallel has a bad value"),
+        ("--parallel 1 2 --number 1 2 3", "one value or 3"),
+        ("--number 99999999999", "--number has a bad value"),
+        ("--rate nan", "--rate has a bad value"),
+        ("--open-loop", "needs a --rate"),
+        ("--open-loop --rate 1 --parallel 4", "Leave out --parallel"),
+        ("--burstiness 2", "needs a --rate"),
+        ("--prefix-length 8", "needs --dataset random"),
+        ("--max-tokens 9 3", "low and high"),
+        ("--max-turns 3", "needs --multi-turn"),
+        ("--sla-num-runs 1", "needs --sla-auto-tune"),
+        ("--goodput fast", "ttft:500"),
+        ("--extra-args {{", "not JSON"),
+        ("--headers Accept", "NAME=VALUE"),
+        ("--outputs-dir bad.py", "Cannot write to"),
+    ],
+)
+def test_a_mistake_stops_the_start_with_one_message(serve, command, wrong, message):
+    server = serve(strict)
+    Path("bad.jsonl").write_text('"fine"\n{"prompt": \n')
+    Path("bad.py").write_text("import a_module_that_is_missing")
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        closed = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        wrong = wrong.format(url=server.url, closed=closed).split()
+        code, printed = command("--url", server.url, "--model", "m", "--api-key", KEY, *wrong)
+    assert message in code
+    assert "\n" not in code + printed
+    assert len(server.calls) <= 1
+    assert not Path("outputs").exists()
+
+
+def test_a_redirect_is_not_followed(serve, command):
+    elsewhere = serve()
+    server = serve(lambda _: Whole({}, 307, {"location": elsewhere.url}))
+    code, _ = command("--url", server.url, "--model", "m", "--api-key", KEY)
+    assert f"Redirected to {elsewhere.url}" in code
+    assert not elsewhere.calls
+
+
+def test_it_fails_if_no_request_succeeds(serve, command):
+    url = serve(lambda _: Whole({}, 500)).url
+    code, printed = command("--url", url, "--model", "m", "-n", 2, "--no-test-connection")
+    assert "No request succeeded" in code
+    assert "2 of 2 requests failed, HTTP 500" in printed
+
+
+def test_no_secret_is_saved_or_printed(serve, command):
+    secrets = [KEY, "header-secret", "query-secret", "url-password"]
+
+    def echo(call):
+        return answer(call) if len(server.calls) < 3 else Whole({"error": " ".join(secrets)}, 400)
+
+    server = serve(echo)
+    url = server.url.replace("//", "//me:url-password@") + "/v1?key=query-secret"
+    _, printed = command(
+        *("--url", url, "--model", "m", "-n", 2, "--api-key", KEY, "--debug"),
+        *("--headers", "X-Own=header-secret", "--extra-args", json.dumps({"token": KEY})),
+    )
+    call = server.calls[0]
+    assert (call.headers["x-own"], call.body["token"]) == ("header-secret", KEY)
+    assert call.path == "/v1/chat/completions?key=query-secret"
+    saved = b"".join(path.read_bytes() for path in Path("outputs").rglob("*.*"))
+    assert b"HTTP 400" in saved
+    assert [secret for secret in secrets if secret.encode() in saved or secret in printed] == []
+
+
+def test_an_earlier_run_is_never_overwritten(serve, command, monkeypatch):
+    usual = ("--url", serve().url, "--model", "../m", "--name", "../a b", "-n", 1)
+    assert not command(*usual, "--no-timestamp")[0]
+    assert "outputs/a_b holds an earlier run" in command(*usual, "--no-timestamp")[0]
+    monkeypatch.setattr("headrace.perf.session._results_folder", lambda *_: Path("outputs/a_b"))
+    assert not command(*usual)[0]  # as when two start within one second
+    assert sorted(path.name for path in Path("outputs").iterdir()) == ["a_b", "a_b_2"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_keeps_and_reports_what_was_measured(serve, tmp_path, number):
+    stuck = threading.Event()
+
+    def script(call):
+        if len(server.calls) > 4:
+            stuck.set()
+            yield 120
+        yield from answer(call)
+
+    server = serve(script)
+    start = "from headrace.cli import main; main()"
+    argv = [
+        sys.executable,
+        "-c",
+        start,
+        "perf",
+        "--url",
+        server.url,
+        "--model",
+        "m",
+        "-n",
+        "9",
+        "9",
+    ]
+    with subprocess.Popen(argv, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        assert stuck.wait(60)
+        process.send_signal(number)
+        printed, _ = process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert "1 requests in flight are left out" in printed
+    (summary,) = tmp_path.rglob("benchmark_summary.json")
+    assert json.loads(summary.read_text())["Success Requests"] == 3
+    assert list(tmp_path.rglob("perf_report.html"))
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_report_stands_alone_and_markup_stays_text(serve, command):
+    model, error = '"><img src=x onerror=a()>[red]', "</li><script>b()<x>[bold]"
+    server = serve(
+        lambda call: Whole({"error": error}, 500) if len(server.calls) == 2 else answer(call)
+    )
+    _, printed = command("--url", server.url, "--model", model, "-n", 3)
+    page = Page(next(Path("outputs").rglob("perf_report.html")))
+    for text in (model, error):
+        assert text in page.text
+        assert text in printed
+    assert not {"script", "img", "link"} & set(page.tags)
+    assert not {"src", "href", "onerror"} & page.attributes
+    assert page.tags.count("svg") == 8
+
+
+def test_compare_gives_ratios_load_by_load(serve, command):
+    for name, tokens in (("small", 2), ("large", 4)):
+        options = f"--name {name} --max-tokens {tokens} --parallel 1 2 -n 2 --sleep-interval 0"
+        command("--url", serve().url, "--model", "m", "--no-timestamp", *options.split())
+    code, printed = command("compare", "outputs/small", "outputs/large", "--html", "both.html")
+    assert not code
+    assert len(re.findall(r"Avg Output Tokens +2 +4 \(2\.00x\)", printed)) == 2
+    assert "large: parallel 2" in Page(Path("both.html")).text
+    assert "Name a new file" in command("compare", "outputs", "--html", "both.html")[0]
+    assert "no benchmark_data.db" in command("compare", "outputs", "nowhere")[0]
+    assert "not a run's database" in command("compare", "both.html")[0]
+
+
+def test_format_1_stays_readable_and_a_later_one_is_refused(command):
+    with closing(sqlite3.connect("old.db")) as db:
+        db.executescript(Path(__file__).with_name("format_1.sql").read_text())
+        assert re.search(
+            r"p50 TTFT \(ms\) +150 +150 \(1\.00x\)", command("compare", "old.db", "old.db")[1]
+        )
+        db.execute(f"PRAGMA user_version = {store.VERSION + 1}")
+    assert "Upgrade headrace" in command("compare", "old.db")[0]
+
+
+def test_the_manual_names_every_option_and_column_and_its_commands_parse(command):
+    manual, (_, usage) = MANUAL.read_text(), command("--help")
+    flags = [flag(field.name) for field in msgspec.structs.fields(Arguments)]
+    assert [name for name in flags if name not in usage or name not in manual] == []
+    stored = [*store.Row._fields, *store.RunInfo.__struct_fields__]
+    assert [name for name in stored if f"`{name}`" not in manual] == []
+    lines = re.findall(r"^headrace perf (--.*)$", manual.replace("\\\n", ""), re.MULTILINE)
+    assert lines
+    for line in lines:
+        parse_arguments(parse_flags(shlex.split(line)))
