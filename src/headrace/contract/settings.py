@@ -51,6 +51,9 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[
         bool, Meta(description="Reuse the computation of shared prefixes.")
     ] = True
+    speculation: Annotated[
+        bool, Meta(description="Guess tokens ahead and check them together. Output is the same.")
+    ] = True
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="CPU threads. Default: the cores this process may use."),
@@ -93,6 +96,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     quantization: Annotated[None, Meta(description="Only 16-bit weights are supported.")] = None
     tensor_parallel_size: Annotated[Literal[1], Meta(description="Only 1 is supported.")] = 1
     data_parallel_size: Annotated[Literal[1], Meta(description="Only 1 is supported.")] = 1
+    engine_timeout: Annotated[
+        float,
+        Meta(ge=0.1, description="Seconds an engine's process may be silent, or take for a step."),
+    ] = 60
     enforce_eager: Annotated[bool, Meta(description="Capture no CUDA graphs.")] = False
     # vLLM's and FastDeploy's arguments whose accepted values headrace always satisfies.
     trust_remote_code: Annotated[
@@ -115,7 +122,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
 _RENAMED = {"kv_cache_memory_bytes": "kv_cache_memory"}
 _REFUSED = {
     "kv_cache_ratio": "Prefill and decode share one pool: set its size with kv_cache_memory.",
-    "speculative_config": "There are no draft models to configure.",
+    "speculative_config": "Speculation is on by default and needs no draft model.",
     "splitwise_role": "Any worker can take either role.",
 }
 
