@@ -1,0 +1,99 @@
+"""Copies cached pages out of an engine and into one, so that a prompt is computed elsewhere.
+
+Pages are known only by their keys. Nothing is held while a transfer is under way: what arrives
+joins the prefix cache, and what does not arrive, or is evicted, is computed like any other miss.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from headrace.backends.backend import NO_PAGE, PAGE, Backend
+from headrace.contract.engine import EngineInfo, Request
+from headrace.engine.rules import Rules
+from headrace.engine.scheduler import Scheduler
+from headrace.engine.sequence import Sequence
+
+Chore = Callable[[], None]
+
+
+class Need(NamedTuple):
+    """What an engine lacks of a request's tokens."""
+
+    prefill: Request  # computes the pages, and generates nothing
+    keys: list[bytes]  # of all the pages, first tokens first
+    cached_tokens: int
+
+
+class PageExchange:
+    """`later` may be called from any thread; the rest only on the engine's, between steps."""
+
+    def __init__(
+        self,
+        info: EngineInfo,
+        scheduler: Scheduler,
+        backend: Backend,
+        later: Callable[[Chore], None],
+    ) -> None:
+        self.later = later
+        self.after_step: list[Chore] = []
+        self.pages_sent = self.pages_received = 0
+        self._info, self._scheduler, self._backend = info, scheduler, backend
+        self._cache, self._pool = scheduler.cache, scheduler.pool
+
+    @cached_property
+    def page_bytes(self) -> int:
+        return self._backend.read_pages([0]).nbytes
+
+    def has(self, key: bytes) -> bool:
+        return self._pool.lookup(key) != NO_PAGE
+
+    def has_room(self, pages: int) -> bool:
+        return pages <= self._pool.available
+
+    def would_wait(self, request: Request) -> bool:
+        """Whether, with no room, the request would wait for running ones and not preempt them."""
+        running = self._scheduler.running
+        return bool(running) and running[-1].request.priority <= request.priority
+
+    def need(self, request: Request) -> Need:
+        # The cache serves whole pages, and never the last token, whose logits are needed.
+        tokens = request.token_ids[: (len(request.token_ids) - 1) // PAGE * PAGE + 1]
+        prefill = Request(
+            request.id, tokens, 0, cache_scope=request.cache_scope, priority=request.priority
+        )
+        done = Sequence(prefill, lambda _: None, Rules(prefill, self._info))
+        cached_tokens = len(self._cache.find(done).pages) // self._cache.groups * PAGE
+        done.computed = len(tokens)
+        keys = self._cache.prefix_keys(done)
+        if request.prompt_logprobs is not None:
+            prefill = replace(
+                prefill,
+                token_ids=request.token_ids,
+                prompt_logprobs=request.prompt_logprobs,
+                prompt_logprobs_from=request.prompt_logprobs_from,
+            )
+        return Need(prefill, keys, cached_tokens)
+
+    def touch(self, keys: list[bytes]) -> None:
+        """Make these pages the last to be evicted."""
+        pages = [page for page in map(self._pool.lookup, keys) if page != NO_PAGE]
+        self._pool.hold(pages)
+        self._pool.release(pages)
+
+    def read(self, keys: list[bytes]) -> memoryview:
+        self.pages_sent += len(keys)
+        return self._backend.read_pages([self._pool.lookup(key) for key in keys]).data
+
+    def write(self, keys: list[bytes], content: memoryview) -> None:
+        """Take in what another engine's `read` gave, if it is whole and there is room."""
+        if keys and content.nbytes == len(keys) * self.page_bytes and self.has_room(len(keys)):
+            pages = [self._pool.take() for _ in keys]
+            self._backend.write_pages(pages, np.frombuffer(content, np.uint8))
+            for page, key in zip(pages, keys, strict=True):
+                self._pool.publish(page, key)
+            self._pool.release(pages)
+            self.pages_received += len(keys)
