@@ -1,6 +1,7 @@
 """The asyncio interface."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, Unpack
@@ -8,10 +9,12 @@ from typing import Any, Self, Unpack
 from headrace.api.async_stream import AsyncStream
 from headrace.api.base import BaseLLM
 from headrace.api.job import Job
-from headrace.api.prepare import ChatOptions, Options, Params, prepare, prepare_chat
+from headrace.api.prepare import ChatOptions, Options, Params, prepare, prepare_chat, tokenize
 from headrace.api.prompts import Conversations, Prompts
 from headrace.api.results import Chunk, RequestOutput
-from headrace.contract.params import SamplingParams
+from headrace.contract.errors import InvalidRequestError
+from headrace.contract.params import SamplingParams, StructuredOutputsParams
+from headrace.text.messages import Message
 
 # Input up to this weight takes about a millisecond to prepare, which is not worth a thread.
 _LIGHT_WEIGHT = 2000
@@ -77,6 +80,28 @@ class AsyncLLM(BaseLLM):
 
     def submit(self, jobs: Sequence[Job]) -> AsyncStream:
         return self.frontend.submit_async(jobs)
+
+    def unfinished(self) -> int:
+        """How many choices are running or waiting to."""
+        return self.frontend.unfinished_async()
+
+    async def tokenize(
+        self,
+        prompt: str | Sequence[Message],
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[int]:
+        """The ids that a text or a conversation would run as, even if they are too many to."""
+        work = partial(tokenize, self.frontend, prompt, chat_template_kwargs, **options)
+        light = _is_light([prompt, chat_template_kwargs, options])
+        return work() if light else await asyncio.to_thread(work)
+
+    def warm_up(self) -> None:
+        """Import and compile what the first chat with a constraint would."""
+        params = SamplingParams(structured_outputs=StructuredOutputsParams(json_object=True))
+        with contextlib.suppress(InvalidRequestError):
+            prepare(self.frontend, [0], params)
+            prepare_chat(self.frontend, [{"role": "user", "content": "Hello"}])
 
     async def __aenter__(self) -> Self:
         return self

@@ -15,11 +15,12 @@ from headrace.contract.engine import Delta, Engine
 class _Inbox:
     """Where a stream's chunks wait. The dispatcher holds this, so the stream can be dropped."""
 
-    __slots__ = ("batch", "ready", "take", "waiter")
+    __slots__ = ("batch", "ready", "take", "waiter", "watch")
 
     def __init__(self, batch: Batch, ready: deque[Chunk]) -> None:
         self.batch, self.ready = batch, ready
         self.take: Callable[[Chunk], bool] | None = None
+        self.watch: Callable[[Chunk], None] | None = None
         self.waiter: asyncio.Future[None] | None = None
 
     def deliver(self, chunk: Chunk) -> None:
@@ -64,6 +65,8 @@ class Dispatcher:
                 if (chunk := inbox.batch.advance(delta)) is not None:
                     if chunk.finish_reason:
                         del inboxes[delta.id]
+                    if inbox.watch is not None:
+                        inbox.watch(chunk)
                     inbox.deliver(chunk)
             except Exception as error:  # its reader must hear of it, and no other reader
                 inbox.deliver(Chunk(0, 0, "", [], 0, 0, finish_reason="error", error=error))
@@ -105,6 +108,10 @@ class AsyncStream(BaseStream):
         any that would overtake an unread one.
         """
         self._inbox.take = take
+
+    def watch(self, watch: Callable[[Chunk], None]) -> None:
+        """Show `watch` every chunk as it arrives, errors too, however and whenever it is read."""
+        self._inbox.watch = watch
 
     async def results(self) -> list[RequestOutput]:
         """Wait for whole results, in place of iterating."""

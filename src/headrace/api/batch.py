@@ -26,6 +26,7 @@ class Batch:
         self.choices = [[Choice(job, i, r) for r in job.requests] for i, job in enumerate(jobs)]
         self.unfinished = {choice.request.id: choice for row in self.choices for choice in row}
         self.abandoned = False  # its stream was dropped without being closed
+        self.aborted = 0  # choices that were dropped unfinished
         self._engine = engine
         self.arrival_time = time.time()
 
@@ -52,6 +53,7 @@ class Batch:
     def abort(self) -> None:
         dropped, self.unfinished = self.unfinished, {}
         if dropped:
+            self.aborted += len(dropped)
             self._engine.abort(list(dropped))
 
     def usage(self, prompt_index: int) -> Usage:

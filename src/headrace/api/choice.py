@@ -8,7 +8,7 @@ from headrace.contract.engine import Delta, Request, TokenLogprobs
 from headrace.contract.errors import EngineError, InvalidRequestError
 from headrace.text.detokenize import Detokenizer
 from headrace.text.reasoning import ReasoningParser
-from headrace.text.scanner import Scanner
+from headrace.text.scanner import stop_scanner
 from headrace.text.tool_parser import ToolCallParser
 
 
@@ -23,7 +23,7 @@ class Choice:
         self.output_tokens = self.cached_tokens = self.reasoning_tokens = 0
         self.first_token_time = self.finished_time = self.queued_s = 0.0
         self._detokenizer = None if job.texts is None else Detokenizer(job.texts)
-        self._stops = Scanner(job.params.stop) if job.params.stop else None
+        self._stops = stop_scanner(job.params.stop or (), job.params.stop_regex or ())
         self._reasoning: ReasoningParser | None = None
         self._tools: ToolCallParser | None = None
         reading = job.reading

@@ -6,6 +6,7 @@ from headrace.contract.errors import ContextLengthError
 from headrace.contract.params import SamplingParams
 
 _ALWAYS_COUNTED_CHARS = 1 << 16
+_COUNTABLE_CHARS = 1 << 21
 
 
 def encode_within(encode: Callable[[str], list[int]], text: str, context_tokens: int) -> list[int]:
@@ -20,6 +21,29 @@ def encode_within(encode: Callable[[str], list[int]], text: str, context_tokens:
             )
         chars *= 4
     return encode(text)
+
+
+def encode_kept_end(
+    encode: Callable[[str], list[int]], text: str, params: SamplingParams, context_tokens: int
+) -> list[int]:
+    """Encode the end of `text` that truncation keeps, with ample text to spare."""
+    chars = max(_ALWAYS_COUNTED_CHARS, 16 * context_tokens)
+    while chars < len(text):
+        token_ids = encode(text[:chars] if params.truncation_side == "right" else text[-chars:])
+        if len(token_ids) > 2 * context_tokens + 1024:
+            return token_ids
+        chars *= 4
+    return encode(text)
+
+
+def check_countable(text: str, context_tokens: int) -> None:
+    """Encoding takes about 100 bytes of memory for each character."""
+    if len(text) > (most := max(_COUNTABLE_CHARS, 8 * context_tokens)):
+        raise ContextLengthError(
+            f"The text has {len(text)} characters, and at most {most} are tokenized at once. "
+            "Send it in parts.",
+            "prompt",
+        )
 
 
 def truncate(

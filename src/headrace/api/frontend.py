@@ -77,6 +77,9 @@ class Frontend:
             dispatcher = self._dispatchers[loop] = Dispatcher(self.engine, loop)
         return AsyncStream(dispatcher, jobs, owner=self)
 
+    def unfinished_async(self) -> int:
+        return sum(len(dispatcher.inboxes) for dispatcher in list(self._dispatchers.values()))
+
 
 def _check_parsers(settings: EngineSettings) -> None:
     thinking_format(settings.reasoning_parser, "")

@@ -3,14 +3,14 @@
 Long texts and grammars are handled without the GIL, so a thread can do this beside an event loop.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, TypedDict, Unpack, cast
 
 from msgspec.structs import replace
 
 from headrace.api.chat import ChatArguments, ChatRenderer, thinking_ahead
-from headrace.api.fitting import encode_within, truncate
+from headrace.api.fitting import check_countable, encode_kept_end, encode_within, truncate
 from headrace.api.frontend import Frontend
 from headrace.api.job import Job, Reading
 from headrace.api.prompts import (
@@ -28,6 +28,7 @@ from headrace.contract.engine import Request, Thinking
 from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import SamplingParams, check_integer
 from headrace.text.detokenize import Texts
+from headrace.text.messages import Message
 from headrace.text.reasoning import thinking_format
 from headrace.text.tools import HERMES
 
@@ -66,6 +67,17 @@ def prepare_chat(
     return _Call(frontend, chat_template_kwargs, options).jobs(prompts, params)
 
 
+def tokenize(
+    frontend: Frontend,
+    prompt: str | Sequence[Message],
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    **options: Unpack[ChatOptions],
+) -> list[int]:
+    _refuse_unknown(options, ChatOptions.__optional_keys__)
+    given = Prompt(text=prompt) if isinstance(prompt, str) else Prompt(messages=prompt)
+    return _Call(frontend, chat_template_kwargs, options).tokenize(given)
+
+
 def _refuse_unknown(options: Mapping[str, Any], known: frozenset[str]) -> None:
     if unknown := options.keys() - known:
         raise TypeError(
@@ -96,6 +108,11 @@ class _Call:
                 error.args = (f"Prompt {len(jobs)} of the batch: {error}",)
             raise
         return jobs
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        text = self._render(prompt)[0] or ""
+        check_countable(text, self._frontend.info.max_model_len)
+        return self._encoder(prompt)(text)
 
     def _resolve(self, given: Any) -> Resolved:
         if id(given) not in self._resolved:
@@ -172,14 +189,18 @@ class _Call:
         context_tokens = self._frontend.info.max_model_len
         if prompt.token_ids is not None:
             return truncate(prompt.token_ids, [], params, context_tokens)
+        encode = self._encoder(prompt)
+        if params.truncate_prompt_tokens is None:
+            return encode_within(encode, text, context_tokens)
+        token_ids = encode_kept_end(encode, text, params, context_tokens)
+        return truncate(token_ids, encode(""), params, context_tokens)
+
+    def _encoder(self, prompt: Prompt) -> Callable[[str], list[int]]:
         special = self._options.get("add_special_tokens")
-        encode = partial(
+        return partial(
             self._frontend.require_tokenizer().encode_quoted,
             add_special_tokens=prompt.messages is None if special is None else special,
         )
-        if params.truncate_prompt_tokens is None:
-            return encode_within(encode, text, context_tokens)
-        return truncate(encode(text), encode(""), params, context_tokens)
 
     def _grammar(self, params: SamplingParams, reading: Reading) -> str | None:
         constraint = params.structured_outputs or params.guided_decoding

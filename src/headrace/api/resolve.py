@@ -48,11 +48,16 @@ def resolve(
     given: SamplingParams, defaults: SamplingParams, info: EngineInfo, tokenizer: Tokenizer | None
 ) -> Resolved:
     params = given.clone()
-    for name in ("stop", "bad_words"):
+    for name in ("stop", "stop_regex", "bad_words"):
         if tokenizer is None and getattr(params, name):
             raise InvalidRequestError(
                 f"{name} needs a tokenizer. Start without skip_tokenizer_init.", name
             )
+    if params.stop_regex:
+        from headrace.text.stop_patterns import compile_stop_pattern  # imports regex
+
+        for pattern in params.stop_regex:
+            compile_stop_pattern(pattern)
     max_tokens = params.max_tokens
     if max_tokens is None:
         max_tokens = max(defaults.max_tokens or info.max_model_len, params.min_tokens)

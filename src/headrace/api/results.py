@@ -151,6 +151,29 @@ class RequestOutput(Struct):
     def error_code(self) -> int:
         return 200 if self.error_msg is None else 400
 
+    def as_chunks(self, prompt_index: int = 0) -> list[Chunk]:
+        """Each choice as if it had streamed in one piece."""
+        return [
+            Chunk(
+                prompt_index,
+                output.index,
+                output.text,
+                output.token_ids,
+                len(output.token_ids),
+                self.usage.cached_tokens,
+                output.reasoning_content or "",
+                tool_calls=[
+                    ToolCallDelta(index, call.function.arguments, call.id, call.function.name)
+                    for index, call in enumerate(output.tool_calls)
+                ],
+                logprobs=output.logprobs,
+                prompt_logprobs=None if output.index else self.prompt_logprobs,
+                finish_reason=output.finish_reason,
+                stop_reason=output.stop_reason,
+            )
+            for output in self.outputs
+        ]
+
 
 class BatchError(InvalidRequestError):
     """The engine gave up on a prompt after the batch had started. `results` has all the work."""

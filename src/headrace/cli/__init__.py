@@ -4,7 +4,8 @@ import sys
 
 import typer
 
-from headrace.cli import chat
+import headrace
+from headrace.cli import chat, perf, serve
 from headrace.contract.errors import HeadraceError
 
 app = typer.Typer(
@@ -15,14 +16,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("serve")(serve.serve)
 app.command("chat")(chat.chat)
+app.command("perf", context_settings=perf.PASS_THROUGH)(perf.perf)
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(version("headrace"))
+        print(headrace.__version__)
         raise typer.Exit
 
 

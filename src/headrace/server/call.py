@@ -1,0 +1,128 @@
+"""One HTTP request, as a protocol's handler sees it."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from headrace.api.async_llm import AsyncLLM
+from headrace.api.async_stream import AsyncStream
+from headrace.api.job import Job
+from headrace.api.results import RequestOutput
+from headrace.contract.errors import InvalidRequestError
+from headrace.server.body import F, decode_object, read_fields, receive_body
+from headrace.server.metrics import Stopwatch
+from headrace.server.replies import EventStream, EventWriter
+from headrace.server.service import Service
+
+MAX_SEQUENCES = 4096  # of one request: its prompts times its choices
+_LIGHT_BODY_BYTES = 1 << 18
+
+
+class Call:
+    """Work that is started through a call ends with it, and so when the client goes away."""
+
+    def __init__(self, service: Service, request: Request) -> None:
+        self.service, self.request = service, request
+        self.id = request.headers.get("x-request-id") or secrets.token_hex(16)
+        self.cache_scope = ""  # pass it to `prepare`: it keeps API keys' caches apart
+        self.body = b""
+        self._arrival = time.perf_counter()
+        self._streams: list[AsyncStream] = []
+
+    @property
+    def llm(self) -> AsyncLLM:
+        return self.service.llm
+
+    async def json(self) -> dict[str, Any]:
+        if len(self.body) < _LIGHT_BODY_BYTES:
+            return decode_object(self.body)
+        return await asyncio.to_thread(decode_object, self.body)
+
+    async def fields(self, kind: type[F]) -> F:
+        return read_fields(await self.json(), kind)
+
+    def check_logprobs(self, param: str, alternatives: int | None) -> None:
+        most = self.service.options.max_logprobs
+        if alternatives is not None and not 0 <= alternatives <= most:
+            raise InvalidRequestError(
+                f"{param} must be from 0 to {most}. Ask for fewer, or start the server with a "
+                "higher --max-logprobs.",
+                param,
+            )
+
+    def admit(self, sequences: int = 1) -> None:
+        """Refuse now what `submit` would refuse, before any time goes into preparing it."""
+        if sequences > MAX_SEQUENCES:
+            raise InvalidRequestError(
+                f"The prompts times n come to {sequences} sequences, and the limit is "
+                f"{MAX_SEQUENCES}. Send several smaller requests.",
+                "prompt",
+            )
+        self.service.check_room()
+
+    def submit(self, jobs: Sequence[Job]) -> AsyncStream:
+        self.admit(sum(len(job.requests) for job in jobs))
+        self._streams.append(stream := self.llm.submit(jobs))
+        stream.watch(Stopwatch(self.service.metrics, stream.batch, self._arrival))
+        return stream
+
+    async def results(self, jobs: Sequence[Job]) -> list[RequestOutput]:
+        return await self.submit(jobs).results()
+
+    async def render(self, work: Callable[[], Response], jobs: Sequence[Job]) -> Response:
+        """Build a plain reply: on a thread if it holds logprobs, which can run to megabytes."""
+        params = jobs[0].params
+        light = params.logprobs is None and params.prompt_logprobs is None
+        return work() if light else await asyncio.to_thread(work)
+
+    async def stream(self, jobs: Sequence[Job], writer: EventWriter) -> Response:
+        """The status waits for the first chunk, so an early failure is not hidden under a 200."""
+        stream = self.submit(jobs)
+        return EventStream(stream, await stream.read(), writer)
+
+    def close(self) -> None:
+        for stream in self._streams:
+            stream.close()
+            self.service.metrics.finished["abort"] += stream.batch.aborted
+
+
+Handler = Callable[[Call], Awaitable[Response]]
+
+
+def route(method: str, path: str, handler: Handler) -> Route:
+    return Route(path, _Endpoint(handler), methods=[method])
+
+
+class _Endpoint:
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        call: Call = scope["call"]
+        call.body = await receive_body(call.request)
+        task = asyncio.current_task()
+        assert task is not None
+        watcher = asyncio.create_task(_cancel_on_disconnect(receive, task))
+        try:
+            response = await self._handler(call)
+            response.headers["x-request-id"] = call.id
+            await response(scope, receive, send)
+        except asyncio.CancelledError:
+            if not watcher.done():
+                raise
+        finally:
+            watcher.cancel()
+            call.close()
+
+
+async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    task.cancel()

@@ -1,0 +1,136 @@
+"""Prometheus metrics, under vLLM's names wherever it has one."""
+
+import time
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from msgspec.structs import asdict
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from headrace.api.batch import Batch
+from headrace.api.results import Chunk
+from headrace.contract.engine import EngineStats
+
+_SECONDS = [
+    round(step * 10.0**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2.5, 5, 7.5)
+]
+_TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
+_LABELS = ["model_name"]
+_GAUGES = {
+    "running": ("vllm:num_requests_running", "Sequences in the running batch."),
+    "waiting": ("vllm:num_requests_waiting", "Sequences that wait to run."),
+    "pages_used": ("headrace:pages_used", "KV pages held by unfinished sequences."),
+    "pages_cached": ("headrace:pages_cached", "KV pages held only by the prefix cache."),
+    "pages_total": ("headrace:pages_capacity", "KV pages in all."),
+    "step_running_s": ("headrace:step_running_seconds", "How long the current step has taken."),
+}
+_COUNTERS = {  # any other total of the engine's goes by its own name
+    "prompt_tokens": ("vllm:prompt_tokens", "vllm:prefix_cache_queries"),
+    "cached_tokens": ("vllm:prefix_cache_hits",),
+    "generated_tokens": ("vllm:generation_tokens",),
+    "preemptions": ("vllm:num_preemptions",),
+}
+
+
+class _Histogram:
+    """For one thread. prometheus_client's takes two locks and scans its buckets, for each token."""
+
+    def __init__(self, name: str, about: str, bounds: Sequence[float] = _SECONDS) -> None:
+        self._name, self._about, self._bounds = f"vllm:{name}", about, bounds
+        self._counts, self._sum = [0] * (len(bounds) + 1), 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def family(self, model: str) -> Metric:
+        family = HistogramMetricFamily(self._name, self._about, labels=_LABELS)
+        buckets = zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True)
+        family.add_metric([model], list(buckets), self._sum)
+        return family
+
+
+class Metrics:
+    """Histograms cover this server's requests; gauges and totals cover all the engine's work."""
+
+    def __init__(self) -> None:
+        self.finished = Counter(dict.fromkeys(("stop", "length", "abort", "error"), 0))
+        self.first_token = _Histogram("time_to_first_token_seconds", "Arrival to first token.")
+        self.gap = _Histogram("inter_token_latency_seconds", "Between a sequence's chunks.")
+        self.per_token = _Histogram(
+            "request_time_per_output_token_seconds", "Decoding time for each token."
+        )
+        self.whole = _Histogram("e2e_request_latency_seconds", "Arrival to last token.")
+        self.queue = _Histogram("request_queue_time_seconds", "Waiting for the first step.")
+        self.prefill = _Histogram("request_prefill_time_seconds", "First step to first token.")
+        self.decode = _Histogram("request_decode_time_seconds", "First token to last.")
+        self.prompt = _Histogram("request_prompt_tokens", "Tokens of prompt.", _TOKENS)
+        self.output = _Histogram("request_generation_tokens", "Tokens of output.", _TOKENS)
+
+    def families(self, model: str, stats: EngineStats) -> Iterator[Metric]:
+        yield from _engine_families(model, stats)
+        finished = CounterMetricFamily(
+            "vllm:request_success", "Finished sequences.", labels=[*_LABELS, "finished_reason"]
+        )
+        for reason, count in self.finished.items():
+            finished.add_metric([model, reason], count)
+        yield finished
+        yield from (h.family(model) for h in vars(self).values() if isinstance(h, _Histogram))
+
+
+def _engine_families(model: str, stats: EngineStats) -> Iterator[Metric]:
+    usage = stats.pages_used / max(stats.pages_total, 1)
+    gauges = [(*_GAUGES[name], getattr(stats, name)) for name in _GAUGES]
+    gauges.append(("vllm:kv_cache_usage_perc", "The share of KV pages in use, 0 to 1.", usage))
+    gauges.append(("headrace:healthy", "1 while the engine can serve.", stats.failure is None))
+    for name, about, value in gauges:
+        gauge = GaugeMetricFamily(name, about, labels=_LABELS)
+        gauge.add_metric([model], value)
+        yield gauge
+    for field, value in asdict(stats).items():
+        if field not in _GAUGES and type(value) is int:
+            for name in _COUNTERS.get(field, (f"headrace:{field}",)):
+                about = f"The engine's {field.replace('_', ' ')}, since it started."
+                counter = CounterMetricFamily(name, about, labels=_LABELS)
+                counter.add_metric([model], value)
+                yield counter
+
+
+class Stopwatch:
+    """Times one request's chunks as they leave the engine, however slowly they are read."""
+
+    def __init__(self, metrics: Metrics, batch: Batch, arrival: float) -> None:
+        self._metrics, self._batch, self._arrival = metrics, batch, arrival
+        self._submitted = time.perf_counter()
+        self._firsts: dict[tuple[int, int], float] = {}
+        self._lasts: dict[tuple[int, int], float] = {}
+
+    def __call__(self, chunk: Chunk) -> None:
+        now, key = time.perf_counter(), (chunk.prompt_index, chunk.index)
+        if (last := self._lasts.get(key)) is None:
+            self._firsts[key] = now
+        else:
+            self._metrics.gap.observe(now - last)
+        self._lasts[key] = now
+        if chunk.error:
+            self._metrics.finished["error"] += 1
+            return
+        if last is None:
+            self._metrics.first_token.observe(now - self._arrival)
+        if chunk.finish_reason:
+            self._finish(chunk, self._firsts[key], now)
+
+    def _finish(self, chunk: Chunk, first: float, now: float) -> None:
+        metrics, choice = self._metrics, self._batch.choices[chunk.prompt_index][chunk.index]
+        metrics.finished["length" if chunk.finish_reason == "length" else "stop"] += 1
+        metrics.whole.observe(now - self._arrival)
+        metrics.queue.observe(choice.queued_s)
+        metrics.prefill.observe(max(first - self._submitted - choice.queued_s, 0))
+        metrics.decode.observe(now - first)
+        if chunk.output_tokens > 1:
+            metrics.per_token.observe((now - first) / (chunk.output_tokens - 1))
+        metrics.prompt.observe(choice.request.prompt_length)
+        metrics.output.observe(chunk.output_tokens)

@@ -1,0 +1,65 @@
+"""JSON replies and server-sent events."""
+
+import json
+from typing import Any, Protocol
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from headrace.api.async_stream import AsyncStream
+from headrace.api.results import Chunk, Usage
+from headrace.server.errors import HttpError, as_http_error
+
+DONE = b"data: [DONE]\n\n"
+
+_encode = msgspec.json.Encoder().encode
+
+
+def json_reply(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(_encode(content), status, headers, "application/json")
+
+
+def frame(content: Any) -> bytes:
+    """One event. It is ASCII, for clients that decode each read apart or split at U+2028."""
+    data = _encode(content)
+    if not data.isascii():
+        data = json.dumps(msgspec.json.decode(data), separators=(",", ":")).encode()
+    return b"data: %b\n\n" % data
+
+
+def named_frame(content: dict[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (content["type"].encode(), frame(content))
+
+
+class EventWriter(Protocol):
+    """Writes one reply as events. Each method returns any number of whole frames."""
+
+    def write(self, chunk: Chunk) -> bytes: ...
+
+    def end(self, usage: Usage) -> bytes: ...
+
+    def fail(self, error: HttpError) -> bytes: ...
+
+
+class EventStream(Response):
+    """A client that reads slowly holds up only its own task, and then gets its chunks together."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, stream: AsyncStream, first: list[Chunk], writer: EventWriter) -> None:
+        self._stream, self._first, self._writer = stream, first, writer
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        stream, chunks, write = self._stream, self._first, self._writer.write
+        try:
+            while chunks:
+                if body := b"".join(map(write, chunks)):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                chunks = await stream.read()
+            body = self._writer.end(stream.usage)
+        except Exception as error:
+            body = self._writer.fail(as_http_error(error))
+        await send({"type": "http.response.body", "body": body})
