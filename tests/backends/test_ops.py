@@ -128,6 +128,7 @@ def test_attention_is_right_however_it_is_cut(backend, layer):
     assert_close(backend, whole, attend(x, layer))
 
     # The first 128 tokens move to other pages. Three sequences then go on from different points.
+    backend.write_pages([20, 21], np.full_like(backend.read_pages([20, 21]), 255))  # all NaN
     backend.write_pages(range(31, 23, -1), backend.read_pages(range(8)))
     moved = [*range(31, 23, -1), 20, 21]
     backend.forward([span(128, 150, moved), span(140, 141), span(130, 133)])

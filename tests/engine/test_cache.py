@@ -10,7 +10,7 @@ from headrace import ContextLengthError, SettingsError
 from headrace.contract.engine import Request, Sampling
 from headrace.engine.pages import extend_keys
 from tests.support.engines import Reader, local_engine, run
-from tests.support.models import random_ids
+from tests.support.models import random_ids, save_tiny
 
 PAGE_BYTES = 8192  # of the tiny Llama
 
@@ -108,3 +108,37 @@ def test_unchunked_prefill_takes_one_step(tiny_llama):
     with local_engine(tiny_llama, enable_chunked_prefill=False) as engine:
         run(engine, *(Request(str(i), random_ids(500, i), 1) for i in range(3)))
         assert engine.stats().steps == 3
+
+
+def test_windows_free_their_old_pages(tmp_path):
+    """One full layer and five that slide: 500 tokens in all six would take 192 pages."""
+    save_tiny(tmp_path, "gemma3_text", num_hidden_layers=6, sliding_window_pattern=6)
+    requests = [Request(str(i), random_ids(100 * i + 10, i), 500, logprobs=0) for i in range(5)]
+    with local_engine(tmp_path) as roomy:
+        expected = run(roomy, *requests)
+        assert run(roomy, requests[4])[0].cached_tokens == 400
+    with local_engine(tmp_path, kv_cache_memory=90 * 4096, max_num_batched_tokens=64) as tight:
+        assert tight.describe().max_model_len == 512
+        assert run(tight, *requests) == expected
+        assert (tight.stats().preemptions > 0, tight.stats().pages_used) == (True, 0)
+
+
+def test_recurrent_state_resumes_from_snapshots(tmp_path):
+    ids = random_ids(400)
+    requests = [Request("a", prompt, 5, logprobs=0) for prompt in (ids, ids, ids[:300], ids[:200])]
+    with local_engine(save_tiny(tmp_path, "qwen3_5_text"), enable_prefix_caching=False) as plain:
+        expected = [run(plain, request)[0] for request in requests]
+    with local_engine(tmp_path) as engine:
+        answers = [run(engine, request)[0] for request in requests]
+    assert answers == expected
+    assert [answer.cached_tokens for answer in answers] == [0, 384, 256, 0]
+
+
+def test_earlier_outputs_are_drafted_only_within_their_scope(engine):
+    def accepted(scope):
+        before = engine.stats().accepted_tokens
+        run(engine, Request("a", [5], 100, Sampling(temperature=9), cache_scope=scope))
+        return engine.stats().accepted_tokens - before
+
+    first, other, again = map(accepted, "ABA")
+    assert max(first, other) < 10 < 50 < again

@@ -1,6 +1,7 @@
 """Sampling, scoring, grammars and thinking on real models."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -111,6 +112,34 @@ def test_schemas_survive_preemption_and_resuming(engine, tokenizer):  # C4
     known = requests[0].token_ids + roomy[0].tokens[:4]
     [rest] = run(engine, replace(requests[0], token_ids=known, generated=4))
     assert rest.tokens == roomy[0].tokens[4:]
+
+
+def test_speculation_changes_nothing_under_grammars(engine, tokenizer):
+    city = SCHEMA | {"properties": SCHEMA["properties"] | {"city": {"type": "string"}}}
+    schema = {"type": "array", "items": city, "minItems": 3}
+    grammars = [None, LLMatcher.grammar_from_json_schema(schema), 'start: "a b c " /[0-9]+/ " end"']
+    prompt = tokenizer.encode('[{"city": "Oslo", "big": false}, {"city": "Rome", "big": true}]\n')
+    requests = [
+        Request(
+            str(i),
+            prompt,
+            40,
+            Sampling(i % 2),
+            seed=i,
+            grammar=grammar,
+            thinking=thinking,
+            logprobs=1,
+        )
+        for i, (grammar, thinking, _) in enumerate(
+            product(grammars, [None, Thinking((9, 10), (), 6)], "ab")
+        )
+    ]
+    with local_engine(SMOLLM, skip_tokenizer_init=False, speculation=False) as plain:
+        expected = run(plain, *requests)
+        assert plain.stats().drafted_tokens == 0
+    before = engine.stats().accepted_tokens
+    assert [run(engine, request)[0] for request in requests] == expected
+    assert engine.stats().accepted_tokens > before + 50
 
 
 def test_bad_grammar_fails_only_its_request(engine):

@@ -1,4 +1,5 @@
 from headrace.contract.engine import EngineInfo, Request
+from headrace.engine.cache import Cache, Layout
 from headrace.engine.pace import LEAST_TOKENS, STEP_S, Pace
 from headrace.engine.pages import PagePool
 from headrace.engine.rules import Rules
@@ -10,7 +11,7 @@ INFO = EngineInfo("", 10, 10000, 8, (), {}, None, "")
 
 def chunk_sizes(pace):
     """Of an 8,000-token prompt that arrives beside a running stream."""
-    scheduler = Scheduler(PagePool(1000), Limits(8, 4096, 8, prefix_caching=False), pace)
+    scheduler = Scheduler(Cache(PagePool(1000), Layout(), 8, 4096), Limits(8, 4096, 8), pace)
     stream, prompt = (
         Sequence(request, print, Rules(request, INFO))
         for request in (Request("stream", [1], 9000), Request("prompt", [2] * 8000, 1))

@@ -1,8 +1,12 @@
 """Logits against transformers in float32."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
+import transformers
+from safetensors.numpy import load_file
 from transformers import AutoTokenizer
 
 from tests.support.models import (
@@ -10,17 +14,18 @@ from tests.support.models import (
     PROSE,
     SMOLLM,
     SMOLLM_360M,
+    TINY,
+    decisive_ids,
     edit_json,
     mean_kl,
     our_logits,
-    random_ids,
+    randomise,
     reference_logits,
     reference_model,
     save_tiny,
     tiny_model,
 )
 
-IDS = random_ids(310)
 ROPE = {"rope_theta": 500000.0, "factor": 4.0, "original_max_position_embeddings": 128}
 SCALINGS = {
     "linear": {"rope_theta": 500000.0, "factor": 4.0},
@@ -30,9 +35,10 @@ SCALINGS = {
 WINDOWS = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 
 
-def assert_matches(folder, expected=None):
-    expected = reference_logits(reference_model(folder), IDS) if expected is None else expected
-    logits = our_logits(folder, IDS)
+def assert_matches(folder, model=None, count=310, **arguments):
+    model = model or reference_model(folder)
+    ids = decisive_ids(model, count)
+    expected, logits = reference_logits(model, ids), our_logits(folder, ids, **arguments)
     np.testing.assert_allclose(logits, expected, atol=0.02)
     assert mean_kl(expected, logits) < 1e-6
 
@@ -49,6 +55,16 @@ def assert_matches(folder, expected=None):
         ("qwen2", {}),
         ("qwen2", WINDOWS),
         ("qwen3", {}),
+        ("phi3", {}),
+        ("smollm3", {}),
+        ("ernie4_5", {}),
+        ("ernie4_5", {"use_bias": True}),
+        ("gemma3_text", {}),
+        ("mixtral", {}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
+        ("qwen3_5_text", {}),
+        ("qwen3_5_moe_text", {}),
         ("gpt2", {}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "n_head": 8}),
         ("opt", {}),
@@ -62,12 +78,62 @@ def test_tiny_checkpoint_matches(tmp_path, family, changes):
 @pytest.mark.parametrize("kind", SCALINGS)
 def test_rope_scaling_in_both_spellings(tmp_path, kind):  # M1
     save_tiny(tmp_path, "llama", rope_parameters={"rope_type": kind} | SCALINGS[kind])
-    expected = reference_logits(reference_model(tmp_path), IDS)
-    assert_matches(tmp_path, expected)
+    model = reference_model(tmp_path)
+    assert_matches(tmp_path, model)
     scaling = {"type": kind} | SCALINGS[kind]
     theta = scaling.pop("rope_theta")
     edit_json(tmp_path / "config.json", rope_parameters=..., rope_theta=theta, rope_scaling=scaling)
-    assert_matches(tmp_path, expected)
+    assert_matches(tmp_path, model)
+
+
+def test_longrope_follows_max_model_len(tmp_path):
+    factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.0, 2, 3, 4, 5, 6]}
+    old = {"rope_scaling": {"type": "longrope"} | factors, "partial_rotary_factor": 0.7}
+    save_tiny(tmp_path, "phi3", original_max_position_embeddings=128, **copy.deepcopy(old))
+    model = reference_model(tmp_path)
+    edit_json(tmp_path / "config.json", rope_parameters=..., rope_theta=10000, **old)
+    assert_matches(tmp_path, model, count=128)
+    assert_matches(tmp_path, model, max_model_len=512)
+
+
+def test_gemma_as_published(tmp_path):
+    """Multimodal, with its rope and its pattern of windows in the older keys."""
+    old = {"rope_theta": 5e5, "rope_local_base_freq": 300.0, "sliding_window_pattern": 2}
+    old["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+    text = TINY["gemma3_text"] | old
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=copy.deepcopy(text), vision_config=vision | {"num_hidden_layers": 1}
+    )
+    torch.manual_seed(0)
+    model = randomise(transformers.Gemma3ForConditionalGeneration(config))
+    model.save_pretrained(tmp_path)
+    assert "language_model.model.norm.weight" in load_file(tmp_path / "model.safetensors")
+    edit_json(tmp_path / "config.json", text_config=text, tie_word_embeddings=...)
+    assert_matches(tmp_path, model)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen3_5_as_published(tmp_path, family):
+    """Multimodal, with all of a layer's experts in two tensors."""
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
+    text = TINY[f"{family}_text"]
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    torch.manual_seed(0)
+    model = randomise(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path, save_original_format=False)
+    names = load_file(tmp_path / "model.safetensors")
+    assert ("model.language_model.layers.0.mlp.experts.down_proj" in names) == ("moe" in family)
+    assert_matches(tmp_path, model)
+
+
+def test_qwen3_moe_as_published(tmp_path):
+    model = reference_model(save_tiny(tmp_path, "qwen3_moe"))
+    assert "model.layers.0.mlp.experts.5.up_proj.weight" in load_file(
+        tmp_path / "model.safetensors"
+    )
+    edit_json(tmp_path / "config.json", num_local_experts=..., num_experts=6)
+    assert_matches(tmp_path, model)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -84,7 +150,7 @@ def test_opt_as_published_in_pytorch_format(tmp_path, zipped):  # M2: tied, with
     state = model.state_dict()
     assert "lm_head.weight" in state
     torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
-    assert_matches(tmp_path, reference_logits(model.float(), IDS))
+    assert_matches(tmp_path, model.float())
 
 
 def prose_ids(name):

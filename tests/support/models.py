@@ -23,11 +23,30 @@ _LLAMA = {
     "max_position_embeddings": 512,
 }
 _OPT = {k: _LLAMA[k] for k in ("vocab_size", "hidden_size", "num_hidden_layers")}
+_SLIDING = {"sliding_window": 20, "sliding_window_pattern": 2}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_RECURRENT = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "full_attention", "linear_attention"],
+    "rms_norm_eps": 0.01,  # random heads can return nearly zero, and its norm would be noise
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 19,
+    "linear_value_head_dim": 20,
+}
 TINY = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 70},
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
+    "phi3": _LLAMA | {"head_dim": 18, "sliding_window": 100},
+    "smollm3": _LLAMA | {"head_dim": 18, "num_hidden_layers": 4},
+    "ernie4_5": _LLAMA,
+    "gemma3_text": _LLAMA | _SLIDING | {"num_hidden_layers": 5, "query_pre_attn_scalar": 30},
+    "mixtral": _LLAMA | {"num_local_experts": 4},
+    "qwen3_moe": _LLAMA | _EXPERTS | {"norm_topk_prob": True},
+    "qwen3_5_text": _LLAMA | _RECURRENT,
+    "qwen3_5_moe_text": _LLAMA | _RECURRENT | _EXPERTS | {"shared_expert_intermediate_size": 30},
     "gpt2": {"vocab_size": 300, "n_embd": 72, "n_layer": 2, "n_head": 4, "n_positions": 512},
     "opt": _OPT | {"ffn_dim": 100, "num_attention_heads": 4, "max_position_embeddings": 512},
 }
@@ -41,13 +60,16 @@ def tiny_model(family, **changes):
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(family, **(TINY[family] | ids | changes))
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    return randomise(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+
+
+def randomise(model):
     for name, values in model.named_parameters():
         if values.ndim > 1:
             values.data.normal_(0, 0.15)
         else:
-            values.data.normal_(1 if name.endswith("weight") else 0, 0.3)
-    return model
+            values.data.normal_(values.data.mean() if name.endswith("weight") else 0, 0.3)
+    return model.eval()
 
 
 def save_tiny(folder, family, **changes):
@@ -79,17 +101,40 @@ def reference_logits(model, ids):
         return model(torch.tensor([ids])).logits[0].numpy()
 
 
+def decisive_ids(model, count):
+    """Random ids for which no router is close to a tie, where any rounding could flip it."""
+    ids, close = random_ids(count), set()
+
+    def note_ties(router, inputs, outputs):
+        ranked = outputs[0].sort(descending=True).values
+        margins = ranked[:, router.top_k - 1] - ranked[:, router.top_k]
+        close.update((margins < 0.01).nonzero().ravel().tolist())
+
+    routers = [m for m in model.modules() if type(m).__name__.endswith("Router")]
+    hooks = [router.register_forward_hook(note_ties) for router in routers]
+    for seed in range(1, 200):
+        close.clear()
+        reference_logits(model, ids)
+        if not close:
+            break
+        ids = [random_ids(count, seed)[i] if i in close else t for i, t in enumerate(ids)]
+    for hook in hooks:
+        hook.remove()
+    assert not close
+    return ids
+
+
 def our_logits(name, ids, **arguments):
     from headrace.backends.backend import PAGE, Capacity, Span
+    from headrace.backends.choice import open_backend
     from headrace.contract.settings import parse_settings
-    from headrace.engine.start import open_backend
     from headrace.models.checkpoint import open_checkpoint
 
     settings = parse_settings({"model": name, "skip_tokenizer_init": True} | arguments)
     count, backend = len(ids), open_backend(settings)
     pages = array("i", range(count // PAGE + 1))
     try:
-        capacity = Capacity(len(pages), count, count, count)
+        capacity = Capacity(len(pages), count, count, count, slots=1)
         backend.load(open_checkpoint(settings).decoder.forward, capacity)
         backend.forward([Span(array("i", ids), 0, count, pages, range(count))])
         return backend.logits()

@@ -8,6 +8,8 @@ from msgspec import structs
 from headrace.contract.engine import Request, Sampling, Thinking
 from tests.support.engines import Reader, local_engine, run, wait_until
 
+_PLAIN = {"enable_prefix_caching": False, "speculation": False, "threads": 1}
+
 
 def random_request(rng, name, stems):
     def sometimes(value, otherwise=None):
@@ -50,7 +52,8 @@ def random_settings(rng):
         "threads": rng.randint(1, 3),
         "max_num_seqs": rng.choice([1, 3, 16, 16]),
         "max_num_batched_tokens": rng.choice([None, 1, 7, 33, 100]),
-        "num_gpu_blocks_override": rng.choice([14, 16, 20, 400]),
+        "num_gpu_blocks_override": rng.choice([18, 18, 22, 400]),
+        "speculation": rng.random() < 0.7,
         "enable_prefix_caching": rng.random() < 0.8,
     }
 
@@ -58,7 +61,7 @@ def random_settings(rng):
 def check_same_answers(model, seeds, count=12, settings=random_settings, **arguments):
     """Returns the summed statistics, so that callers can check what was exercised."""
     seen = Counter()
-    with local_engine(model, enable_prefix_caching=False, threads=1, **arguments) as solo:
+    with local_engine(model, **_PLAIN, **arguments) as solo:
         for seed in seeds:
             rng = random.Random(seed)
             stems = [rng.choices(range(3, 9), k=150) for _ in range(2)]

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.ops import Attention, Ops
+from headrace.backends.ops import Attention, DeltaRule, Ops
 from headrace.contract.engine import Request, TokenLogprobs
 
 PAGE = 16  # tokens in a cache page
-NO_TOKEN = -1
+SEGMENT = 64  # a windowed layer keeps its pages from a multiple of this many tokens on
+NO_TOKEN = NO_PAGE = -1
 
 Forward = Callable[[Ops[Any]], Any]  # writes a model's pass and returns its logits
 
@@ -25,6 +26,20 @@ class Capacity:
     tokens: int
     outputs: int
     context: int
+    # The group of each attention layer, in order; empty if all are in group 0. A page holds one
+    # group's layers, so the nth layers of all groups share one array, indexed by page.
+    groups: tuple[int, ...] = ()
+    slots: int = 0  # sequences whose recurrent state is held at once
+
+    @property
+    def group_count(self) -> int:
+        return max(self.groups, default=0) + 1
+
+    def place(self, layer: int) -> tuple[int, int]:
+        """An attention layer's group, and its index within the group."""
+        if not self.groups:
+            return 0, layer
+        return self.groups[layer], self.groups[:layer].count(self.groups[layer])
 
 
 class Span(NamedTuple):
@@ -37,8 +52,11 @@ class Span(NamedTuple):
     tokens: "array[int]"  # int32, the sequence from its start
     start: int
     stop: int
-    pages: "array[int]"  # int32, covering `stop` tokens
+    # int32. Group g keeps tokens 16i to 16i + 15 in pages[i * group_count + g], which is NO_PAGE
+    # behind its window. What a page holds past the sequence's end may be anything, even NaN.
+    pages: "array[int]"
     outputs: Sequence[int]  # the positions whose logits are needed, ascending
+    slot: int = 0  # where its recurrent state is; a span that starts at 0 starts from zeros
 
 
 class Draw(NamedTuple):
@@ -58,18 +76,32 @@ class Drawn(NamedTuple):
     logprobs: dict[int, TokenLogprobs]  # by row, for the draws that asked
 
 
+class Defaults(NamedTuple):
+    """What suits a device, where the settings leave the choice to the engine."""
+
+    step_tokens: int  # of prompts, in one step
+    cache_share: float  # of the memory that the weights leave
+    paced: bool  # whether steps are timed, and prompts cut to keep them short
+    step_cost: float  # of reading the weights once, in tokens' worth of arithmetic
+
+
 class Backend(Protocol):
     """Used by one thread at a time. Callers have checked every id, position and page number."""
 
     name: str  # with everything about the device and precision that can change an answer
+    defaults: Defaults
 
-    def free_bytes(self) -> int:
-        """Memory that weights and cache may take."""
+    def free_bytes(self, share: float | None) -> int:
+        """Memory that weights and cache may take, where `share` is gpu_memory_utilization."""
 
-    def weight_bytes(self, parameters: int) -> int: ...
+    def needed_bytes(self, parameters: int, forward: Forward, capacity: Capacity) -> int:
+        """What `load` would take for all but pages and slots: weights and working memory."""
 
     def page_bytes(self, layer: Attention) -> int:
         """One layer's share of a page."""
+
+    def state_bytes(self, layer: DeltaRule) -> int:
+        """One layer's share of a slot."""
 
     def load(self, forward: Forward, capacity: Capacity) -> str:
         """Read the weights and record the pass. Returns a digest of the weights."""
@@ -88,5 +120,11 @@ class Backend(Protocol):
 
     def write_pages(self, pages: Sequence[int], content: NDArray[np.uint8]) -> None:
         """The reverse of `read_pages`."""
+
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        """Copy a slot into pages that together are at least as large."""
+
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        """The reverse of `save_state`."""
 
     def close(self) -> None: ...

@@ -32,6 +32,16 @@ class Weight:
     def transposed(self) -> "Weight":
         return Weight(self.name, self.shape[::-1], lambda: self.read().T)
 
+    def map(self, change: Callable[[NDArray[np.float32]], NDArray[Any]]) -> "Weight":
+        """An elementwise change, made in float32."""
+        return Weight(self.name, self.shape, lambda: change(self.read().astype(np.float32)))
+
+    def reshaped(self, *shape: int) -> "Weight":
+        return Weight(self.name, shape, lambda: self.read().reshape(shape))
+
+    def take(self, rows: NDArray[Any]) -> "Weight":
+        return Weight(self.name, (len(rows), *self.shape[1:]), lambda: self.read()[rows])
+
     def rows(self, start: int, stop: int) -> "Weight":
         return Weight(self.name, (stop - start, *self.shape[1:]), lambda: self.read()[start:stop])
 
@@ -92,6 +102,43 @@ class Attention:
     key_norm: Norm | None = None
 
 
+@dataclass(frozen=True)
+class DeltaRule:
+    """A gated delta-rule layer. Its state is a matrix for each value head, and recent inputs.
+
+    Queries, keys and values pass through a causal convolution and SiLU, and queries and keys
+    are scaled to unit length (with 1e-6 under the root). Then, token by token:
+
+        S *= exp(-rate * softplus(a + step_bias));  S += outer(k, sigmoid(b) * (v - k @ S))
+        result = norm(q @ S / sqrt(key_dim)) * silu(z)
+    """
+
+    key_heads: int  # each serves value_heads / key_heads consecutive value heads
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: Weight  # [query, key and value channels, width]; the last meets the current token
+    rate: Weight  # [value_heads]
+    step_bias: Weight  # [value_heads]
+    norm: Norm  # RMS, over each head
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated feed-forward layers, of which each row uses the `active` that its router ranks first.
+
+    Their results are weighted by the softmax of the router's logits: over the chosen ones when
+    `renormalize`, else over all.
+    """
+
+    router: Weight  # [experts, inputs]; never quantized
+    up: tuple[Weight, ...]  # each [2 * inner, inputs], gate rows first
+    down: tuple[Weight, ...]  # each [inputs, inner]
+    activation: Activation
+    active: int
+    renormalize: bool
+
+
 class Ops(Protocol[Rows]):
     def embed(self, table: Weight) -> Rows:
         """Each token's row of `table`."""
@@ -105,7 +152,19 @@ class Ops(Protocol[Rows]):
         """layer(norm(x)) + residual. The result may overwrite `residual`."""
 
     def normalize(self, x: Rows, norm: Norm) -> Rows:
-        """A norm whose result is needed by more than one `linear`."""
+        """A norm that no `linear` can take in."""
+
+    def add(self, x: Rows, residual: Rows) -> Rows:
+        """The result may overwrite `residual`."""
+
+    def gate(self, x: Rows, logits: Rows) -> Rows:
+        """x * sigmoid(logits), which has x's columns or just one. The result may overwrite `x`."""
+
+    def experts(self, x: Rows, layer: Experts, *, residual: Rows | None = None) -> Rows:
+        """The experts' results, summed from the likeliest down, plus `residual` as in `linear`."""
+
+    def delta_rule(self, x: Rows, layer: DeltaRule) -> Rows:
+        """A row of `x` holds the queries, keys, values, z, b and a, each for all its heads."""
 
     def attention(self, qkv: Rows, layer: Attention, *, outputs_only: bool = False) -> Rows:
         """Cache every row's key and value, then attend from every row, or just the outputs.

@@ -124,6 +124,10 @@ class EngineStats(Struct, frozen=True):
     computed_tokens: int = 0  # tokens that went through the model
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # drafted tokens that were right
+    pages_sent: int = 0  # to decode workers
+    pages_received: int = 0  # from prefill workers
     step_running_s: float = 0.0  # how long the current step has taken; 0 when idle
     failure: str | None = None  # set once the engine can no longer serve
 

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from headrace.contract.checks import check_request
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
 from headrace.contract.errors import EngineError, InvalidRequestError
+from headrace.engine.exchange import PageExchange
 from headrace.engine.grammars import Grammars
 from headrace.engine.rules import Rules
 from headrace.engine.sequence import Sequence
@@ -29,6 +30,7 @@ class LocalEngine:
         self._grammars = Grammars(info)
         self._compiler = ThreadPoolExecutor(2, "headrace-grammar")
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.exchange = PageExchange(info, self._scheduler, stepper.backend, self._chores.put)
         self._lock = threading.Lock()  # guards `_unfinished`
         self._unfinished: dict[str, Sequence] = {}
         self._failure: str | None = None
@@ -90,12 +92,16 @@ class LocalEngine:
             computed_tokens=stepper.computed_tokens,
             generated_tokens=stepper.generated_tokens,
             preemptions=scheduler.preemptions,
+            drafted_tokens=stepper.drafted_tokens,
+            accepted_tokens=stepper.accepted_tokens,
+            pages_sent=self.exchange.pages_sent,
+            pages_received=self.exchange.pages_received,
             step_running_s=0.0 if started is None else time.monotonic() - started,
             failure=self._failure,
         )
 
     def reset_cache(self) -> None:
-        self._chores.put(self._scheduler.pool.forget)
+        self._chores.put(self._stepper.forget)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -134,6 +140,8 @@ class LocalEngine:
                     results = self._stepper.step()
                     self._step_started = None
                     self._deliver(results)
+                    for chore in self.exchange.after_step:
+                        chore()
         except BaseException as error:
             logger.exception("The engine failed.")
             self._failure = f"The engine failed and must be restarted: {error!r}"

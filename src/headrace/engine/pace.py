@@ -16,6 +16,7 @@ class Pace:
     key_cost: float  # of attending to one earlier token
     output_cost: float  # of one row of logits
     unit_s: float | None = None
+    fixed_cost: float = 6.0  # what a step of streams takes beyond its rows: reading the weights
 
     def cost(self, start: int, stop: int, outputs: int) -> float:
         per_token = 1 + self.key_cost * (start + stop) / 2
@@ -34,6 +35,8 @@ class Pace:
 
     def observe(self, cost: float, prompt_tokens: int, seconds: float) -> None:
         """Small steps wait for memory, not arithmetic, so they say nothing of a chunk's speed."""
-        if prompt_tokens >= LEAST_TOKENS:
+        if not prompt_tokens and self.unit_s:
+            self.fixed_cost += (max(seconds / self.unit_s - cost, 0) - self.fixed_cost) / 16
+        elif prompt_tokens >= LEAST_TOKENS:
             measured = seconds / cost
             self.unit_s = measured if self.unit_s is None else (self.unit_s + measured) / 2

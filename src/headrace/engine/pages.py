@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from headrace.backends.backend import PAGE
+from headrace.backends.backend import NO_PAGE, PAGE
 
 
 def extend_keys(keys: list[bytes], scope: str, tokens: "array[int]", pages: int) -> None:
@@ -43,14 +43,8 @@ class PagePool:
     def available(self) -> int:
         return self.total - self.used
 
-    def match(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known prefix."""
-        pages = []
-        for key in keys:
-            if (page := self._page_by_key.get(key)) is None:
-                break
-            pages.append(page)
-        return pages
+    def lookup(self, key: bytes) -> int:
+        return self._page_by_key.get(key, NO_PAGE)
 
     def available_beside(self, pages: Iterable[int]) -> int:
         """How many could still be taken after holding these."""

@@ -8,6 +8,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -39,7 +40,10 @@ class Rules:
         self.grammar: LLMatcher | None = None  # compiled, and shared with other requests
         self._matcher: LLMatcher | None = None  # our copy, made late so that a queue holds none
         self._begun = False
-        self._thinking = request.thinking  # None once the answer has begun
+        self._thinking = request.thinking  # None once the answer has begun, or if it cannot matter
+        if self._thinking and self._thinking.max_tokens is None and request.grammar is None:
+            self._thinking = None
+        self._ends = frozenset(info.eos_token_ids)
         self._stops = frozenset(request.stop_token_ids)
         sampling = request.sampling
         self._free = not (
@@ -59,6 +63,39 @@ class Rules:
         forced = self._forced(position) if self._thinking else NO_TOKEN
         mask = None if self._free or forced != NO_TOKEN else self._mask(tokens, position)
         return Draw(self._request, tokens, position, forced, mask, self._bias, self._logprobs)
+
+    def draws(self, tokens: "array[int]", first: int) -> list[Draw]:
+        """The draws from `first` to the end, each as if the drafted tokens before it were right."""
+        draws = [self.draw(tokens, first)]
+        matcher = None if self._thinking else self._matcher
+        for position in range(first + 1, len(tokens) + 1):
+            if matcher:
+                self._consume(tokens[position - 1])
+            over = matcher and matcher.is_stopped()
+            draws.append(
+                Draw(self._request, tokens, position) if over else self.draw(tokens, position)
+            )
+        if matcher and len(draws) > 1:
+            matcher.rollback(len(draws) - 1)
+        return draws
+
+    def forced_run(self) -> list[int]:
+        """The tokens that the grammar leaves no choice about."""
+        return self._matcher.compute_ff_tokens() if self._matcher and not self._thinking else []
+
+    def vet(self, guess: list[int], position: int) -> list[int]:
+        """As much of a guess as `draws` can follow: legal, and within one phase of the reply."""
+        if not self._begun:
+            return []
+        barred = self._stops | self._ends
+        if thinking := self._thinking:
+            thought = position - self._start - len(thinking.start_ids)
+            left = len(guess) if thinking.max_tokens is None else thinking.max_tokens - thought
+            guess, barred = guess[: max(left, 0) * (thought >= 0)], barred | {*thinking.end_ids}
+        guess = list(takewhile(lambda token: token not in barred, guess))
+        if self._matcher and guess and not thinking:
+            del guess[self._matcher.validate_tokens(guess) :]
+        return guess
 
     def accept(self, tokens: "array[int]", length: int) -> FinishReason | None:
         """Move past tokens[length - 1]. Raises InvalidRequestError if the grammar gives up."""

@@ -1,4 +1,4 @@
-"""Decides what each step computes, and gives sequences their pages. Needs no model."""
+"""Decides what each step computes, and which sequences run. Needs no model."""
 
 import heapq
 import math
@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from headrace.backends.backend import PAGE
+from headrace.engine.cache import Cache, Prefix
 from headrace.engine.pace import LEAST_TOKENS, Pace
-from headrace.engine.pages import PagePool, extend_keys
 from headrace.engine.sequence import Sequence
 
 
@@ -20,7 +19,6 @@ class Limits:
     tokens: int  # in a step
     outputs: int  # in a step; at least `sequences`
     chunked: bool = True
-    prefix_caching: bool = True
 
 
 class Chunk(NamedTuple):
@@ -41,13 +39,9 @@ class _Room:
     prompt_tokens: int = 0  # already taken
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
-
-
 class Scheduler:
-    def __init__(self, pool: PagePool, limits: Limits, pace: Pace | None = None) -> None:
-        self.pool, self.limits, self.pace = pool, limits, pace
+    def __init__(self, cache: Cache, limits: Limits, pace: Pace | None = None) -> None:
+        self.cache, self.pool, self.limits, self.pace = cache, cache.pool, limits, pace
         self.running: list[Sequence] = []  # by rank
         self.waiting = 0
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
@@ -81,18 +75,13 @@ class Scheduler:
             (streams if sequence.pending == 1 else prompts).append(sequence)
         chunks = [Chunk(s, len(s.tokens)) for s in streams[: self.limits.tokens]]
         for sequence, stop, _ in chunks:
-            self._publish(sequence, stop)
+            self.cache.publish(sequence, stop)
         if prompts or self.waiting:
             self._plan_prompts(prompts[::-1], chunks)
         return chunks
 
-    def reserve(self, sequence: Sequence, tokens: int) -> bool:
-        """Give a running sequence pages for `tokens` in all, if the pool has them."""
-        missing = pages_for(tokens) - len(sequence.pages)
-        if missing > self.pool.available:
-            return False
-        sequence.pages.extend(self.pool.take() for _ in range(missing))
-        return True
+    def prefix_keys(self, sequence: Sequence) -> list[bytes]:
+        return self.cache.prefix_keys(sequence)
 
     def _plan_prompts(self, started: list[Sequence], chunks: list[Chunk]) -> None:
         """Share what streams leave among started and waiting prompts, by rank."""
@@ -116,7 +105,7 @@ class Scheduler:
                 return
             if chunk := self._cut(sequence, room):
                 chunks.append(chunk)
-                self._publish(sequence, chunk.stop)
+                self.cache.publish(sequence, chunk.stop)
             if not chunk or chunk.stop < len(sequence.tokens):
                 return  # those behind may share its prefix, so they wait for it
 
@@ -135,6 +124,7 @@ class Scheduler:
             stop = min(stop, unscored.start + room.outputs)
         if stop == start or not (self.limits.chunked or unscored or stop == len(sequence.tokens)):
             return None
+        stop = min(stop, self.cache.next_snapshot(sequence, start) or stop)
         scored = range(unscored.start, min(unscored.stop, stop))
         outputs = len(scored) + (stop == len(sequence.tokens))
         room.tokens -= stop - start
@@ -148,31 +138,23 @@ class Scheduler:
             heapq.heappop(self._queue)
         return self._queue[0][1] if self._queue else None
 
-    def _prefix_if_fits(self, sequence: Sequence) -> list[int] | None:
-        """Its cached pages, or None if there is no room for it."""
+    def _prefix_if_fits(self, sequence: Sequence) -> Prefix | None:
+        """What the cache has of it, or None if there is no room for it."""
         if len(self.running) >= self.limits.sequences:
             return None
-        shared = []
-        if self.limits.prefix_caching:
-            pages = sequence.reusable // PAGE
-            extend_keys(sequence.keys, sequence.request.cache_scope, sequence.tokens, pages)
-            shared = self.pool.match(sequence.keys[:pages])
-        # A spare page for each running sequence, or the newcomer would soon be preempted.
-        needed = pages_for(len(sequence.tokens)) - len(shared) + len(self.running)
-        return shared if needed <= self.pool.available_beside(shared) else None
+        prefix = self.cache.find(sequence)
+        # Running sequences need room to grow, or the newcomer would soon be preempted.
+        return prefix if self.cache.fits(sequence, prefix, spare=len(self.running)) else None
 
     def _admit(self, sequence: Sequence) -> bool:
         """Start the first in the queue, if there is room."""
-        shared = self._prefix_if_fits(sequence)
-        if shared is None:
+        prefix = self._prefix_if_fits(sequence)
+        if prefix is None:
             return False
         heapq.heappop(self._queue)
         self.waiting -= 1
         insort(self.running, sequence, key=attrgetter("rank"))
-        self.pool.hold(shared)
-        sequence.pages.extend(shared)
-        sequence.published, sequence.computed = len(shared), len(shared) * PAGE
-        self.reserve(sequence, len(sequence.tokens))
+        self.cache.attach(sequence, prefix)
         if sequence.queued_s is None:
             sequence.queued_s = time.monotonic() - sequence.arrived_at
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
@@ -191,11 +173,10 @@ class Scheduler:
             self._preempt_last()
 
     def _grow(self) -> None:
-        """Find a page for each newly sampled token, at the cost of the lowest in rank."""
+        """Find pages for newly sampled tokens, at the cost of the lowest in rank."""
         for sequence in self.running:
-            if len(sequence.tokens) > len(sequence.pages) * PAGE:
-                while sequence.pages and not self.reserve(sequence, len(sequence.tokens)):
-                    self._preempt_last()
+            while sequence.pages and not self.cache.reserve(sequence, len(sequence.tokens)):
+                self._preempt_last()
 
     def _preempt_last(self) -> None:
         sequence = self.running[-1]
@@ -204,16 +185,5 @@ class Scheduler:
         self.preemptions += 1
 
     def _evict(self, sequence: Sequence) -> None:
-        self._publish(sequence, sequence.computed)
         self.running.remove(sequence)
-        self.pool.release(sequence.pages)
-        del sequence.pages[:]
-        sequence.computed = sequence.published = 0
-
-    def _publish(self, sequence: Sequence, tokens: int) -> None:
-        full = tokens // PAGE
-        if full > sequence.published and self.limits.prefix_caching:
-            extend_keys(sequence.keys, sequence.request.cache_scope, sequence.tokens, full)
-            for i in range(sequence.published, full):
-                self.pool.publish(sequence.pages[i], sequence.keys[i])
-            sequence.published = full
+        self.cache.release(sequence)

@@ -19,7 +19,8 @@ class Sequence:
         self.prompt_length = request.prompt_length
         self.tokens = array("i", request.token_ids)
         self.computed = 0  # tokens whose keys and values are in `pages`
-        self.pages = array("i")
+        self.pages = array("i")  # laid out as `Span.pages`
+        self.slot: int | None = None  # set while it runs
         self.keys: list[bytes] = []
         self.published = 0  # pages already offered to the prefix cache
         self.prompt_logprobs: list[TokenLogprobs] = []

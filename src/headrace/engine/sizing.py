@@ -2,11 +2,14 @@
 
 import logging
 import re
+from bisect import bisect_right
+from collections import Counter
 
 from headrace.backends.backend import PAGE, Backend, Capacity
+from headrace.backends.ops import Attention
 from headrace.contract.errors import ModelError, SettingsError
 from headrace.contract.settings import EngineSettings
-from headrace.engine.scheduler import pages_for
+from headrace.engine.cache import Layout
 from headrace.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
@@ -16,9 +19,6 @@ _UNITS = {"": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for binary in ("", "i")
 }
-_WORKING_BYTES = 128 << 20  # activations, logits and the tensor being converted
-_CACHE_SHARE = 0.4  # of what the weights leave, so that other programs keep most of it
-_STEP_TOKENS = 512
 
 
 def parse_size(size: int | str) -> int:
@@ -28,47 +28,84 @@ def parse_size(size: int | str) -> int:
     return int(float(found[1]) * _UNITS[found[2]])
 
 
-def plan_capacity(settings: EngineSettings, decoder: Decoder, backend: Backend) -> Capacity:
+def plan_capacity(
+    settings: EngineSettings, decoder: Decoder, backend: Backend
+) -> tuple[Capacity, Layout]:
     context = settings.max_model_len or decoder.context
     if context > decoder.context:
         raise SettingsError(
             f"max_model_len is {context}, but the model has only {decoder.context} positions. "
             "Lower it."
         )
-    page_bytes = sum(backend.page_bytes(block.attention) for block in decoder.blocks)
-    cache_bytes = _cache_bytes(settings, decoder, backend, page_bytes, context)
-    pages = cache_bytes // page_bytes
-    if pages * PAGE < context:
-        if settings.max_model_len or not pages:
+    layers = decoder.attention_layers
+    groups, windows = group_layers(layers, context)
+    page_bytes = backend.page_bytes(layers[0]) * max(Counter(groups).values())
+    state_bytes = sum(map(backend.state_bytes, decoder.recurrent_layers))
+    layout = Layout(windows, -(-state_bytes // page_bytes))
+
+    def bytes_for(tokens: int) -> int:
+        step_tokens = _step_tokens(settings, backend, tokens)
+        return layout.most_pages(tokens, step_tokens) * page_bytes + state_bytes
+
+    row_bytes = page_bytes * len(windows)
+    tokens = _step_tokens(settings, backend, context)
+    bare = Capacity(0, tokens, _step_outputs(settings, tokens), context, groups)
+    needed = backend.needed_bytes(decoder.parameters, decoder.forward, bare)
+    cache_bytes = _cache_bytes(settings, backend, needed, row_bytes, bytes_for(context))
+    fitting = bisect_right(range(1, context + 1), cache_bytes, key=bytes_for)
+    if fitting < context:
+        if settings.max_model_len or not fitting:
             tokens = settings.max_model_len or PAGE
             raise SettingsError(
-                f"A context of {tokens} tokens needs {pages_for(tokens) * page_bytes:,} bytes of "
-                f"KV cache, and {cache_bytes:,} are available. Raise kv_cache_memory, or lower "
-                "max_model_len."
+                f"A context of {tokens} tokens needs {bytes_for(tokens):,} bytes of KV cache, and "
+                f"{cache_bytes:,} are available. Raise kv_cache_memory, or lower max_model_len."
             )
         logger.warning(
             "The KV cache holds %d tokens, so that is the longest context, not the model's %d. "
             "Raise kv_cache_memory for more.",
-            pages * PAGE,
+            fitting,
             context,
         )
-        context = pages * PAGE
-    tokens = settings.max_num_batched_tokens or _STEP_TOKENS + settings.max_num_seqs
-    if not settings.enable_chunked_prefill:
-        if settings.max_num_batched_tokens and tokens < context:
-            raise SettingsError(
-                f"Without chunked prefill a step must hold a whole context of {context} tokens, "
-                f"but max_num_batched_tokens is {tokens}. Raise it, or enable chunked prefill."
-            )
-        tokens = settings.max_num_batched_tokens or context + settings.max_num_seqs
-    return Capacity(pages, tokens, min(tokens, max(settings.max_num_seqs, 256)), context)
+        context = fitting
+    tokens = _step_tokens(settings, backend, context)
+    if tokens < context and not settings.enable_chunked_prefill:
+        raise SettingsError(
+            f"Without chunked prefill a step must hold a whole context of {context} tokens, "
+            f"but max_num_batched_tokens is {tokens}. Raise it, or enable chunked prefill."
+        )
+    slots = min(settings.max_num_seqs, tokens)
+    if state_bytes:  # slots and pages share what one whole context leaves
+        slots = min(slots, 1 + (cache_bytes - bytes_for(context)) // 2 // state_bytes)
+    pages = (cache_bytes - slots * state_bytes) // page_bytes
+    outputs = _step_outputs(settings, tokens)
+    return Capacity(pages, tokens, outputs, context, groups, slots), layout
+
+
+def group_layers(
+    layers: list[Attention], context: int
+) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
+    """Each layer's group, and each group's window. No group is larger than the rarest kind."""
+    kinds = [layer.window if (layer.window or context) < context else None for layer in layers]
+    size = min(Counter(kinds).values())
+    members = [(kind, kinds[:i].count(kind) // size) for i, kind in enumerate(kinds)]
+    groups = sorted(set(members), key=lambda group: (group[0] or 0, group[1]))
+    return tuple(map(groups.index, members)), tuple(kind for kind, _ in groups)
+
+
+def _step_outputs(settings: EngineSettings, tokens: int) -> int:
+    return min(tokens, max(settings.max_num_seqs, 256))
+
+
+def _step_tokens(settings: EngineSettings, backend: Backend, context: int) -> int:
+    prompt_tokens = backend.defaults.step_tokens if settings.enable_chunked_prefill else context
+    return settings.max_num_batched_tokens or prompt_tokens + settings.max_num_seqs
 
 
 def _cache_bytes(
-    settings: EngineSettings, decoder: Decoder, backend: Backend, page_bytes: int, context: int
+    settings: EngineSettings, backend: Backend, needed: int, row_bytes: int, context_bytes: int
 ) -> int:
-    free, needed = backend.free_bytes(), backend.weight_bytes(decoder.parameters) + _WORKING_BYTES
-    allowed = int(free * (settings.gpu_memory_utilization or 1))
+    """`row_bytes` hold 16 tokens in every attention layer."""
+    allowed = backend.free_bytes(settings.gpu_memory_utilization)
     if needed > allowed:
         raise ModelError(
             f"{settings.model} needs {needed:,} bytes of memory, and {allowed:,} are available. "
@@ -78,14 +115,14 @@ def _cache_bytes(
     if blocks and settings.kv_cache_memory:
         raise SettingsError("Give kv_cache_memory or num_gpu_blocks_override, not both.")
     if blocks:
-        asked = blocks * settings.block_size // PAGE * page_bytes
+        asked = blocks * settings.block_size // PAGE * row_bytes
     elif settings.kv_cache_memory is not None:
         asked = parse_size(settings.kv_cache_memory)
     elif settings.gpu_memory_utilization:
         return left
     else:
-        one_context = min(pages_for(context) * page_bytes, int(0.9 * left))
-        return max(int(_CACHE_SHARE * left), one_context)
+        one_context = min(context_bytes, int(0.9 * left))
+        return max(int(backend.defaults.cache_share * left), one_context)
     if asked > left:
         raise SettingsError(
             f"The KV cache is to take {asked:,} bytes, and the weights leave {left:,}. "

@@ -7,13 +7,16 @@ import time
 from importlib.metadata import version
 
 from headrace.backends.backend import Backend, Capacity
+from headrace.backends.choice import open_backend
 from headrace.contract.engine import EngineInfo
 from headrace.contract.settings import EngineSettings
+from headrace.engine.cache import Cache, Layout
 from headrace.engine.local import LocalEngine
 from headrace.engine.pace import Pace
 from headrace.engine.pages import PagePool
 from headrace.engine.scheduler import Limits, Scheduler
 from headrace.engine.sizing import plan_capacity
+from headrace.engine.speculation import Speculator
 from headrace.engine.stepper import Stepper
 from headrace.models.checkpoint import open_checkpoint
 from headrace.models.decoder import Decoder, count_parameters
@@ -27,9 +30,10 @@ def start_engine(settings: EngineSettings) -> LocalEngine:
     started = time.perf_counter()
     checkpoint = open_checkpoint(settings)
     opened = time.perf_counter()
-    decoder, backend = checkpoint.decoder, open_backend(settings)
+    stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    decoder, backend = checkpoint.decoder, open_backend(settings, stored_dtype)
     try:
-        capacity = plan_capacity(settings, decoder, backend)
+        capacity, layout = plan_capacity(settings, decoder, backend)
         weights = backend.load(decoder.forward, capacity)
     except BaseException:
         backend.close()
@@ -44,32 +48,32 @@ def start_engine(settings: EngineSettings) -> LocalEngine:
         model=settings.model,
         vocab_size=decoder.vocab_size,
         max_model_len=capacity.context,
-        max_num_seqs=min(settings.max_num_seqs, capacity.tokens),
+        max_num_seqs=capacity.slots,
         eos_token_ids=checkpoint.eos_token_ids,
         generation_defaults=checkpoint.generation_defaults,
         tokenizer=checkpoint.tokenizer,
         fingerprint=hashlib.sha256(identity.encode()).hexdigest()[:32],
     )
-    return LocalEngine(info, Stepper(backend, _scheduler(settings, decoder, capacity)))
+    return LocalEngine(info, _stepper(settings, decoder, backend, capacity, layout))
 
 
-def open_backend(settings: EngineSettings) -> Backend:
-    from headrace.backends.cpu.backend import CpuBackend
+def _stepper(
+    settings: EngineSettings, decoder: Decoder, backend: Backend, capacity: Capacity, layout: Layout
+) -> Stepper:
+    unit = count_parameters(decoder.blocks) - decoder.idle_parameters
+    per_key = sum(2 * layer.heads * layer.head_dim for layer in decoder.attention_layers)
+    pace = Pace(_ATTENTION_SLOWDOWN * per_key / unit, decoder.head.size / unit)
+    pace.fixed_cost, paced = backend.defaults.step_cost, backend.defaults.paced
+    paced = paced and settings.enable_chunked_prefill and not settings.max_num_batched_tokens
 
-    return CpuBackend(settings.threads)
-
-
-def _scheduler(settings: EngineSettings, decoder: Decoder, capacity: Capacity) -> Scheduler:
+    pool, sharing = PagePool(capacity.pages), settings.enable_prefix_caching
+    cache = Cache(pool, layout, capacity.slots, capacity.tokens, sharing)
     limits = Limits(
-        sequences=min(settings.max_num_seqs, capacity.tokens),
-        tokens=capacity.tokens,
-        outputs=capacity.outputs,
-        chunked=settings.enable_chunked_prefill,
-        prefix_caching=settings.enable_prefix_caching,
+        capacity.slots, capacity.tokens, capacity.outputs, settings.enable_chunked_prefill
     )
-    pace = None
-    if settings.enable_chunked_prefill and not settings.max_num_batched_tokens:
-        unit = count_parameters(decoder.blocks)
-        per_key = sum(2 * b.attention.heads * b.attention.head_dim for b in decoder.blocks)
-        pace = Pace(_ATTENTION_SLOWDOWN * per_key / unit, decoder.head.size / unit)
-    return Scheduler(PagePool(capacity.pages), limits, pace)
+    scheduler = Scheduler(cache, limits, pace if paced else None)
+    speculator = None
+    if settings.speculation and not decoder.recurrent_layers:  # their state cannot be rolled back
+        # With experts, a drafted row may bring in weights that no other row needs.
+        speculator = Speculator(scheduler, pace, 0.7 if decoder.idle_parameters else 0.15)
+    return Stepper(backend, scheduler, pace, speculator)

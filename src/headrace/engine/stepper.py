@@ -5,8 +5,10 @@ import time
 from headrace.backends.backend import NO_TOKEN, Backend, Draw, Drawn, Span
 from headrace.contract.engine import Delta
 from headrace.contract.errors import InvalidRequestError
+from headrace.engine.pace import Pace
 from headrace.engine.scheduler import Chunk, Scheduler
 from headrace.engine.sequence import Sequence
+from headrace.engine.speculation import Speculator
 
 _NOTHING_TO_DRAW = (
     "No token can come next: the request's grammar, allowed_token_ids and bad_words together "
@@ -19,79 +21,111 @@ def refusal(sequence: Sequence, reason: object) -> Delta:
 
 
 class Stepper:
-    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+    def __init__(
+        self, backend: Backend, scheduler: Scheduler, pace: Pace, speculator: Speculator | None
+    ) -> None:
         self.backend, self.scheduler = backend, scheduler
+        self._pace, self._speculator = pace, speculator
         self.steps = self.computed_tokens = self.generated_tokens = 0
+        self.drafted_tokens = self.accepted_tokens = 0
 
     def step(self) -> list[tuple[Sequence, Delta]]:
-        chunks = self.scheduler.plan()
+        chunks, cache = self.scheduler.plan(), self.scheduler.cache
         assert chunks, "every request fits the cache on its own"
+        for restore in cache.take_restores():
+            self.backend.load_state(*restore)
+        drafts = self._speculator.draft(chunks) if self._speculator else {}
         started = time.perf_counter()
-        spans = [_span(chunk) for chunk in chunks]
+        spans = [_span(chunk, drafts.get(chunk.sequence, [])) for chunk in chunks]
         self.backend.forward(spans)
         draws: list[Draw] = []
         failures: dict[Sequence, Delta] = {}
-        for (sequence, _, scored), span in zip(chunks, spans, strict=True):
-            rules, tokens = sequence.rules, sequence.tokens
-            draws += [rules.score(tokens, position + 1) for position in scored]
-            if len(span.outputs) > len(scored):
+        for (sequence, stop, scored), span in zip(chunks, spans, strict=True):
+            draws += [sequence.rules.score(span.tokens, position + 1) for position in scored]
+            if rows := len(span.outputs) - len(scored):
                 try:
-                    draws.append(rules.draw(tokens, span.stop))
+                    draws += sequence.rules.draws(span.tokens, stop)
                 except InvalidRequestError as error:
                     failures[sequence] = refusal(sequence, error)
-                    draws.append(Draw(sequence.request, tokens, span.stop))
+                    draws += [Draw(sequence.request, span.tokens, stop)] * rows
         drawn = self.backend.sample(draws)
-        self._measure(spans, time.perf_counter() - started)
+        self._measure(chunks, spans, time.perf_counter() - started)
 
         results, row = [], 0
         for (sequence, stop, scored), span in zip(chunks, spans, strict=True):
             sequence.computed = stop
+            if snapshot := cache.snapshot(sequence):
+                self.backend.save_state(*snapshot)
             if scored:
                 sequence.prompt_logprobs += [drawn.logprobs[row + i] for i in range(len(scored))]
-            rows, row = range(row + len(scored), row + len(span.outputs)), row + len(span.outputs)
+            rows_drawn = range(row + len(scored), row + len(span.outputs))
+            row += len(span.outputs)
+            if draft := drafts.get(sequence, []):
+                del sequence.tokens[stop:]
             if not sequence.pending:
-                delta = failures.get(sequence) or self._extend(sequence, drawn, rows)
-                if not sequence.reported:
-                    _introduce(sequence, delta)
-                if delta.finish_reason:
-                    self.scheduler.remove(sequence)
-                results.append((sequence, delta))
+                delta = failures.get(sequence) or self._extend(sequence, drawn, rows_drawn, draft)
+                results.append((sequence, self._conclude(sequence, delta)))
         return results
 
-    def _extend(self, sequence: Sequence, drawn: Drawn, rows: range) -> Delta:
+    def forget(self) -> None:
+        """Drop everything that finished requests have left behind."""
+        self.scheduler.pool.forget()
+        if self._speculator:
+            self._speculator.forget()
+
+    def _extend(self, sequence: Sequence, drawn: Drawn, rows: range, draft: list[int]) -> Delta:
+        """Take drawn tokens for as long as the draft before them was right."""
         delta = Delta(sequence.request.id, [], finish_reason=None if rows else "length")
         if sequence.request.logprobs is not None:
             delta.logprobs = []
-        for row in rows:
+        self.drafted_tokens += len(draft)
+        for row, guess in zip(rows, [*draft, NO_TOKEN], strict=False):
             token = drawn.tokens[row]
-            if token == NO_TOKEN:
-                return refusal(sequence, _NOTHING_TO_DRAW)
-            sequence.tokens.append(token)
             try:
+                if token == NO_TOKEN:
+                    raise InvalidRequestError(_NOTHING_TO_DRAW)
+                sequence.tokens.append(token)
                 delta.finish_reason = sequence.rules.accept(sequence.tokens, len(sequence.tokens))
             except InvalidRequestError as error:
-                return refusal(sequence, error)
+                delta.finish_reason, delta.error, delta.invalid = "error", str(error), True
+                break
             delta.token_ids.append(token)
             if delta.logprobs is not None:
                 delta.logprobs.append(drawn.logprobs[row])
             self.generated_tokens += 1
+            if delta.finish_reason or token != guess:
+                break
+            sequence.computed += 1
+            self.accepted_tokens += 1
         return delta
 
-    def _measure(self, spans: list[Span], seconds: float) -> None:
-        tokens = sum(span.stop - span.start for span in spans)
+    def _conclude(self, sequence: Sequence, delta: Delta) -> Delta:
+        if not sequence.reported:
+            _introduce(sequence, delta)
+        if delta.finish_reason:
+            self.scheduler.remove(sequence)
+            if self._speculator:
+                self._speculator.remember(sequence)
+        return delta
+
+    def _measure(self, chunks: list[Chunk], spans: list[Span], seconds: float) -> None:
         self.steps += 1
-        self.computed_tokens += tokens
-        if (pace := self.scheduler.pace) and tokens > len(spans):
-            cost = sum(pace.cost(span.start, span.stop, len(span.outputs)) for span in spans)
-            pace.observe(cost, tokens, seconds)
+        self.computed_tokens += sum(span.stop - span.start for span in spans)
+        prompt_tokens = sum(n for s, stop, _ in chunks if (n := stop - s.computed) > 1)
+        cost = sum(self._pace.cost(span.start, span.stop, len(span.outputs)) for span in spans)
+        self._pace.observe(cost, prompt_tokens, seconds)
 
 
-def _span(chunk: Chunk) -> Span:
+def _span(chunk: Chunk, draft: list[int]) -> Span:
+    """Appends the draft to the sequence's tokens, for the length of the step."""
     sequence, stop, scored = chunk
     outputs = list(scored)
     if stop == len(sequence.tokens) < sequence.rules.end:
-        outputs.append(stop - 1)
-    return Span(sequence.tokens, sequence.computed, stop, sequence.pages, outputs)
+        outputs += range(stop - 1, stop + len(draft))
+        sequence.tokens.extend(draft)
+    assert sequence.slot is not None
+    stop += len(draft)
+    return Span(sequence.tokens, sequence.computed, stop, sequence.pages, outputs, sequence.slot)
 
 
 def _introduce(sequence: Sequence, delta: Delta) -> None:

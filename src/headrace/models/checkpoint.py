@@ -10,7 +10,7 @@ from headrace.contract.engine import TokenizerFiles
 from headrace.contract.errors import SettingsError
 from headrace.contract.jsonfile import read_json
 from headrace.contract.settings import EngineSettings
-from headrace.models.config import parse
+from headrace.models.config import parse, text_config
 from headrace.models.decoder import Decoder
 from headrace.models.families import find_family
 from headrace.models.hub import Source
@@ -52,10 +52,11 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     generation = read_json(path) if (path := source.find(_GENERATION)) else {}
     defaults = _generation_defaults(generation, settings)
     tensors = RandomTensors() if settings.load_format == "dummy" else open_tensors(source)
-    decoder = family(config, tensors)
+    text = text_config(config)
+    decoder = family(text | {"max_model_len": settings.max_model_len}, tensors)
 
     ids = [eos_token_id(tokenizer) if tokenizer else None]
-    for name, values in (("config.json", config), (_GENERATION, generation)):
+    for name, values in (("config.json", config), ("config.json", text), (_GENERATION, generation)):
         listed = parse(values, _Ending, name).eos_token_id
         ids += listed if isinstance(listed, list) else [listed]
     # An id outside the vocabulary can never be generated, so it ends nothing.

@@ -10,7 +10,7 @@ from headrace.contract.errors import ModelError
 
 T = TypeVar("T")
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
-Layers = Annotated[int, Meta(ge=1, le=1024)]
+Count = Annotated[int, Meta(ge=1, le=1024)]  # of layers, experts and the like
 Positive = Annotated[float, Meta(gt=0)]
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -46,3 +46,11 @@ def quotient(config: Any, whole: str, part: str) -> int:
     if rest:
         raise unsupported(whole, getattr(config, whole), f"multiples of {part}")
     return int(result)
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal checkpoint keeps its text model's values apart."""
+    if "text_config" not in config:
+        return config
+    outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+    return parse(config["text_config"], dict[str, Any]) | outer

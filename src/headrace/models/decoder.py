@@ -1,37 +1,87 @@
 """The decoder that every family shares, written once against `Ops`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, is_dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
+from headrace.backends.ops import Attention, DeltaRule, Experts, Linear, Norm, Ops, Rows, Weight
 
-from headrace.backends.ops import Attention, Linear, Norm, Ops, Rows, Weight
-from headrace.models.tensors import Tensors
+
+@dataclass(frozen=True)
+class Mixer:
+    """The half of a block in which tokens meet."""
+
+    norm: Norm
+    inputs: Linear
+    layer: Attention | DeltaRule
+    out: Linear
+    gate: Linear | None = None  # reads the same input, and gates what the layer returns
+    out_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """A dense layer, routed experts, or both: the dense one is then an expert that all share."""
+
+    norm: Norm
+    up: Linear | None = None
+    down: Linear | None = None
+    experts: Experts | None = None
+    gate: Linear | None = None  # one column, which gates the dense layer
+    out_norm: Norm | None = None
 
 
 @dataclass(frozen=True)
 class Block:
-    attention_norm: Norm
-    qkv: Linear
-    attention: Attention
-    out: Linear
-    mlp_norm: Norm
-    up: Linear
-    down: Linear
+    mixer: Mixer
+    feed_forward: FeedForward
     norms_follow: bool = False  # each norm comes after its residual sum, not before its branch
 
     def forward(self, ops: Ops[Rows], x: Rows, last: bool) -> Rows:
-        """Later layers read only a row's key and value, so the last block finishes outputs only."""
-        first, second = (None, None) if self.norms_follow else (self.attention_norm, self.mlp_norm)
-        mixed = ops.attention(
-            ops.linear(x, self.qkv, norm=first), self.attention, outputs_only=last
-        )
-        x = ops.linear(mixed, self.out, residual=ops.outputs(x) if last else x)
+        """Later tokens read only a layer's state, so the last block finishes the outputs only."""
         if self.norms_follow:
-            x = ops.normalize(x, self.attention_norm)
-        x = ops.linear(ops.linear(x, self.up, norm=second), self.down, residual=x)
-        return ops.normalize(x, self.mlp_norm) if self.norms_follow else x
+            x = ops.normalize(self._mix(ops, x, None, last), self.mixer.norm)
+            return ops.normalize(self._feed(ops, x, None), self.feed_forward.norm)
+        return self._feed(ops, self._mix(ops, x, self.mixer.norm, last), self.feed_forward.norm)
+
+    def _mix(self, ops: Ops[Rows], x: Rows, norm: Norm | None, last: bool) -> Rows:
+        mixer = self.mixer
+        mixed = ops.linear(x, mixer.inputs, norm=norm)
+        if isinstance(mixer.layer, Attention):
+            mixed = ops.attention(mixed, mixer.layer, outputs_only=last)
+        else:
+            mixed = ops.delta_rule(mixed, mixer.layer)
+            mixed = ops.outputs(mixed) if last else mixed
+        x = ops.outputs(x) if last else x
+        if mixer.gate:
+            mixed = ops.gate(mixed, ops.linear(x, mixer.gate, norm=norm))
+        return _join(ops, x, mixer.out_norm, partial(ops.linear, mixed, mixer.out))
+
+    def _feed(self, ops: Ops[Rows], x: Rows, norm: Norm | None) -> Rows:
+        layer, inputs = self.feed_forward, x
+        if layer.experts and norm:
+            inputs, norm = ops.normalize(x, norm), None
+
+        def branch(residual: Rows | None) -> Rows:
+            if layer.up and layer.down:
+                inner = ops.linear(inputs, layer.up, norm=norm)
+                if layer.gate:
+                    inner = ops.gate(inner, ops.linear(inputs, layer.gate, norm=norm))
+                residual = ops.linear(inner, layer.down, residual=residual)
+            if layer.experts:
+                residual = ops.experts(inputs, layer.experts, residual=residual)
+            assert residual is not None
+            return residual
+
+        return _join(ops, x, layer.out_norm, branch)
+
+
+def _join(ops: Ops[Rows], x: Rows, norm: Norm | None, branch: Callable[..., Rows]) -> Rows:
+    """Add a branch to the residual stream `x`."""
+    if norm:
+        return ops.add(ops.normalize(branch(residual=None), norm), x)
+    return branch(residual=x)
 
 
 @dataclass(frozen=True)
@@ -53,6 +103,20 @@ class Decoder:
     @property
     def parameters(self) -> int:
         return count_parameters(self)
+
+    @property
+    def attention_layers(self) -> list[Attention]:
+        return [b.mixer.layer for b in self.blocks if isinstance(b.mixer.layer, Attention)]
+
+    @property
+    def recurrent_layers(self) -> list[DeltaRule]:
+        return [b.mixer.layer for b in self.blocks if isinstance(b.mixer.layer, DeltaRule)]
+
+    @property
+    def idle_parameters(self) -> int:
+        """Those of the experts that a token does not use."""
+        layers = [block.feed_forward.experts for block in self.blocks]
+        return sum((len(e.up) - e.active) * (e.up[0].size + e.down[0].size) for e in layers if e)
 
     def forward(self, ops: Ops[Rows]) -> Rows:
         """The logits of the step's outputs."""
@@ -78,27 +142,3 @@ def _weights(part: Any) -> Iterator[Weight]:
     elif isinstance(part, tuple) or is_dataclass(part):
         for child in part if isinstance(part, tuple) else vars(part).values():
             yield from _weights(child)
-
-
-def read_head(tensors: Tensors, embedding: Weight, tied: bool) -> Weight:
-    """As in transformers, a stored head that differs from the embedding wins over a tie."""
-    if tied and "lm_head.weight" not in tensors:
-        return embedding
-    head = tensors.get("lm_head.weight", *embedding.shape)
-    if tied and np.array_equal(head.read().view(np.uint16), embedding.read().view(np.uint16)):
-        return embedding
-    return head
-
-
-def read_linear(
-    tensors: Tensors, at: str, outputs: dict[str, int], inputs: int, bias: bool, **options: Any
-) -> Linear:
-    """Named layers that read the same input, stacked into one."""
-    weights = [tensors.get(f"{at}{name}.weight", n, inputs) for name, n in outputs.items()]
-    biases = [tensors.get(f"{at}{name}.bias", n) for name, n in outputs.items() if bias]
-    return Linear(Weight.stack(*weights), Weight.stack(*biases) if bias else None, **options)
-
-
-def read_layer_norm(tensors: Tensors, name: str, width: int, eps: float) -> Norm:
-    gain, bias = (tensors.get(f"{name}.{part}", width) for part in ("weight", "bias"))
-    return Norm(gain, eps, bias, centered=True)

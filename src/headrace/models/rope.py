@@ -1,10 +1,10 @@
 """Rotary position frequencies, with the scalings that extend a model's context."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from headrace.backends.ops import Rope
@@ -14,7 +14,6 @@ from headrace.models.config import Positive, Size, parse, unsupported
 class _Parameters(Struct):
     rope_type: str
     rope_theta: Positive
-    max_position_embeddings: Size
     original_max_position_embeddings: Size | None = None
     factor: Positive | None = None
     low_freq_factor: Positive = 1.0
@@ -25,19 +24,24 @@ class _Parameters(Struct):
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     truncate: bool = True
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    short_factor: list[Positive] = []
+    long_factor: list[Positive] = []
 
 
 def read_rope(config: dict[str, Any], dim: int, context: int) -> tuple[Rope, int]:
-    """The rotation of `dim` dimensions, and the context it reaches. Takes either spelling."""
+    """The rotation of a head of `dim`, and the context it reaches. Takes either spelling."""
     given = parse(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict)
     given = {key: value for key, value in given.items() if value is not None}
     defaults = {
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta", 10000.0),
-        "max_position_embeddings": context,
+        "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
+        "original_max_position_embeddings": config.get("original_max_position_embeddings"),
     }
     p = parse(defaults | given, _Parameters, "config.json's rope")
-    if dim % 2:
+    dim = int(dim * p.partial_rotary_factor)
+    if dim % 2 or not dim:
         raise unsupported("a rotated head size of", dim, "even sizes")
     # In float32, as the models were trained.
     speeds = 1 / np.float32(p.rope_theta) ** (np.arange(0, dim, 2, dtype=np.float32) / dim)
@@ -56,8 +60,20 @@ def read_rope(config: dict[str, Any], dim: int, context: int) -> tuple[Rope, int
         case "yarn":
             kept, magnitude = 1 - _yarn_ramp(p, dim, trained), _yarn_magnitude(p, factor)
             context = max(context, int(trained * factor))
+        case "longrope" | "su":
+            # Cached keys cannot change with a sequence's length, so an engine uses one set of
+            # factors throughout: the short ones, unless max_model_len asks for more.
+            extended = (config.get("max_model_len") or 0) > trained
+            divisors = p.long_factor if extended else p.short_factor
+            if len(divisors) != dim // 2:
+                raise unsupported("longrope factors", divisors, f"lists of {dim // 2}")
+            kept, speeds = np.ones(dim // 2), speeds / np.array(divisors, np.float32)
+            growth = math.log(max(factor, 1)) / math.log(max(trained, 2))
+            magnitude = p.attention_factor or math.sqrt(1 + growth)
+            context = context if extended else trained
         case _:
-            raise unsupported("the rope type", p.rope_type, "default, linear, llama3, yarn")
+            kinds = "default, linear, llama3, longrope, yarn"
+            raise unsupported("the rope type", p.rope_type, kinds)
     return Rope(tuple((speeds * (kept + (1 - kept) / factor)).tolist()), magnitude), context
 
 

@@ -22,7 +22,7 @@ _FLOATS = {"BF16", "F16", "F32", "torch.bfloat16", "torch.float16", "torch.float
 class Stored(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    read: Callable[[], NDArray[Any]]
+    read: Callable[..., NDArray[Any]]  # the tensor, or with an index one of its slices
 
 
 class Tensors:
@@ -54,6 +54,11 @@ class Tensors:
                 "Check that config.json belongs to these weights."
             )
         return Weight(name, shape, stored.read)
+
+    def get_each(self, name: str, count: int, *shape: int) -> tuple[Weight, ...]:
+        """The `count` tensors that one stored tensor stacks."""
+        self.get(name, count, *shape)
+        return tuple(Weight(name, shape, partial(self._stored[name].read, i)) for i in range(count))
 
 
 class RandomTensors(Tensors):
@@ -104,9 +109,9 @@ def _damaged(path: Path, error: Exception) -> ModelError:
 
 
 def _list_safetensors(path: Path) -> dict[str, Stored]:
-    def read(name: str) -> NDArray[Any]:
+    def read(name: str, index: int | None = None) -> NDArray[Any]:
         try:
-            return np.asarray(file.get_tensor(name))
+            return np.asarray(file.get_tensor(name) if index is None else views[name][index])
         except (SafetensorError, OSError) as error:
             raise _damaged(path, error) from None
 
@@ -133,7 +138,8 @@ def _list_torch(path: Path) -> dict[str, Stored]:
             "torch`, or use a checkpoint in safetensors."
         ) from None
 
-    def read(tensor: Any) -> Any:
+    def read(tensor: Any, index: int | None = None) -> Any:
+        tensor = tensor if index is None else tensor[index]
         if tensor.dtype == torch.bfloat16:
             return np.asarray(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
         return np.asarray(tensor.detach())

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from headrace.backends.backend import PAGE
+from headrace.backends.backend import PAGE, SEGMENT
 from headrace.backends.cpu.kernel import F32, I32, I64, Half, Kernel, inlined
 from headrace.backends.cpu.linear import ROWS_PER_ITEM
 from headrace.backends.cpu.machine import advance, pointer, prefetch
@@ -29,8 +29,7 @@ from headrace.backends.cpu.simd import (
 )
 from headrace.backends.cpu.tiles import load_tile, outer, store_tile, zeros
 
-SEGMENT_PAGES = 4
-SEGMENT = SEGMENT_PAGES * PAGE
+SEGMENT_PAGES = SEGMENT // PAGE
 TILE_ROWS = 6
 _WIDE = SEGMENT_PAGES if AVX512 else 1  # vectors across a tile, as the registers allow
 _MASKED = -1e30
@@ -58,7 +57,7 @@ def angles(
 
 
 @inlined
-def _read_head(source: F32, dim: int, out: F32) -> None:
+def read_head(source: F32, dim: int, out: F32) -> None:
     for d in range(0, dim, LANES):
         store(out, d, where((1 << min(dim - d, LANES)) - 1, load(source, d), splat(0)))
 
@@ -107,13 +106,13 @@ def write_cache(
         page, slot = pages[tables[m] + positions[m] // PAGE], positions[m] % PAGE
         for h in range(kv_heads):
             keys = advance(cache, (page * kv_heads + h) * 2 * PAGE * padded)
-            _read_head(advance(qkv, m * stride + (heads + h) * dim), dim, head)
+            read_head(advance(qkv, m * stride + (heads + h) * dim), dim, head)
             _turn(head, dim, gain, eps, advance(turns, 2 * m * half), half)
             for d in range(0, padded, LANES):
                 store(rounded, d, load(head, d))
-            for d in range(dim):
+            for d in range(padded):
                 keys[d * PAGE + slot] = rounded[d]
-            _read_head(advance(qkv, m * stride + (heads + kv_heads + h) * dim), dim, head)
+            read_head(advance(qkv, m * stride + (heads + kv_heads + h) * dim), dim, head)
             for d in range(0, padded, LANES):
                 store(keys, (PAGE + slot) * padded + d, load(head, d))
 
@@ -162,12 +161,12 @@ def _weigh(scores: F32, first: int, end: int, mixed: F32, dim: int) -> None:
 
 @inlined
 def _mix(
-    tile: Any, weights: F32, pages: int, values: Half, dim: int, at: I64, out: F32, stride: int
+    tile: Any, weights: F32, keys: int, values: Half, dim: int, at: I64, out: F32, stride: int
 ) -> int:
     """Add weighted values to as many dimensions as the tile is wide."""
     sums, width = load_tile(tile, out, stride), len(tile[0]) * LANES
-    for j in range(pages):
-        for t in range(PAGE):
+    for j in range((keys + PAGE - 1) // PAGE):
+        for t in range(min(PAGE, keys - j * PAGE)):
             for d in range(0, width, 2 * LANES):
                 prefetch(values, at[SEGMENT_PAGES + j] + t * dim + d)
             row = advance(values, at[j] + t * dim)
@@ -200,13 +199,13 @@ def _fold(
         _weigh(advance(scores, r * SEGMENT), end - window, end, mixed, dim)
     for t in range(count * SEGMENT, len(wide) * SEGMENT, LANES):
         store(scores, t, splat(0))
-    pages, d = min(SEGMENT_PAGES, (seen + PAGE - 1) // PAGE), 0
+    keys, d = min(seen, SEGMENT), 0
     while d < dim:
         values, out = advance(cache, PAGE * dim + d), advance(state, dim + d)
         if dim - d >= _WIDE * LANES:
-            d += _mix(wide, scores, pages, values, dim, at, out, stride)
+            d += _mix(wide, scores, keys, values, dim, at, out, stride)
         else:
-            d += _mix(narrow, scores, pages, values, dim, at, out, stride)
+            d += _mix(narrow, scores, keys, values, dim, at, out, stride)
     return count
 
 
@@ -257,7 +256,7 @@ def attend(
         position[r], table[r] = positions[m], tables[m]
         earliest, latest = min(earliest, position[r]), max(latest, position[r])
         source = advance(qkv, m * qkv_stride + (head * group + r % group) * head_dim)
-        _read_head(source, head_dim, query)
+        read_head(source, head_dim, query)
         _turn(query, head_dim, gain, eps, advance(turns, 2 * m * half), half)
         for d in range(dim, stride, LANES):
             store(query, d, splat(0 if d < stride - LANES else _MASKED / 2))
@@ -267,7 +266,7 @@ def attend(
     for start in range(max(0, earliest + 1 - window) // SEGMENT * SEGMENT, latest + 1, SEGMENT):
         r, last = 0, start // PAGE + SEGMENT_PAGES - 1
         while r < rows:
-            if position[r] < start:
+            if not start <= position[r] < start + SEGMENT - 1 + window:
                 r += group
                 continue
             # The run of queries that can use this one's pages: those of its sequence, and those

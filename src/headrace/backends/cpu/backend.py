@@ -1,42 +1,51 @@
 """`Backend` on the CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends import host
-from headrace.backends.backend import Capacity, Draw, Drawn, Forward, Span
+from headrace.backends.backend import Capacity, Defaults, Draw, Drawn, Forward, Span
 from headrace.backends.cpu import simd
 from headrace.backends.cpu.pool import Pool
 from headrace.backends.cpu.recorder import Recorder, page_values
+from headrace.backends.cpu.recurrence import state_values
 from headrace.backends.cpu.sampler import Sampler
 from headrace.backends.cpu.step import Step
 from headrace.backends.cpu.weights import WeightStore
-from headrace.backends.ops import Attention
+from headrace.backends.ops import Attention, DeltaRule
+
+_WORKING_BYTES = 128 << 20  # activations, logits and the tensor being converted
 
 
 class CpuBackend:
     name = f"cpu int16 {simd.TRIPLE} fma={simd.FUSED} half={simd.NATIVE_HALF}"
+    # Other programs keep most of the memory.
+    defaults = Defaults(step_tokens=512, cache_share=0.4, paced=True, step_cost=6.0)
 
     def __init__(self, threads: int | None = None) -> None:
         self._pool = Pool(threads or host.usable_cores())
 
-    def free_bytes(self) -> int:
-        return host.free_memory_bytes()
+    def free_bytes(self, share: float | None) -> int:
+        return int(host.free_memory_bytes() * (share or 1))
 
-    def weight_bytes(self, parameters: int) -> int:
-        return 2 * parameters
+    def needed_bytes(self, parameters: int, forward: Forward, capacity: Capacity) -> int:
+        return 2 * parameters + _WORKING_BYTES
 
     def page_bytes(self, layer: Attention) -> int:
         return 2 * page_values(layer)
+
+    def state_bytes(self, layer: DeltaRule) -> int:
+        return 4 * state_values(layer)
 
     def load(self, forward: Forward, capacity: Capacity) -> str:
         self._step, weights = Step(capacity, self._pool.threads), WeightStore(self._pool)
         recorder = Recorder(self._step, weights, capacity)
         self._logits = forward(recorder)
         self._program, self._caches = recorder.tape.finish(self._pool.threads), recorder.caches
-        self._sampler = Sampler(self._logits, self._pool)
+        self._sampler, self._states = Sampler(self._logits, self._pool), recorder.states
         return weights.digest.hexdigest()
 
     def forward(self, spans: Sequence[Span]) -> None:
@@ -60,7 +69,27 @@ class CpuBackend:
         for cache, values in zip(self._caches, layers, strict=True):
             cache[index] = values.reshape(len(index), cache.shape[1])
 
+    def save_state(self, slot: int, pages: Sequence[int]) -> None:
+        for state, stored in self._pieces(slot, pages):
+            stored[:] = state
+
+    def load_state(self, slot: int, pages: Sequence[int]) -> None:
+        for state, stored in self._pieces(slot, pages):
+            state[:] = stored
+
+    def _pieces(self, slot: int, pages: Sequence[int]) -> Iterator[tuple[NDArray[Any], ...]]:
+        """Equal runs of a slot and of the pages that hold its snapshot."""
+        rooms = (cache[page] for page in pages for cache in self._caches)
+        room = np.empty(0, np.uint16)
+        for layer in self._states:
+            rest = layer[slot].view(np.uint16)
+            while len(rest):
+                room = room if len(room) else next(rooms)
+                size = min(len(rest), len(room))
+                yield rest[:size], room[:size]
+                rest, room = rest[size:], room[size:]
+
     def close(self) -> None:
         self._pool.close()
-        for name in ("_logits", "_program", "_caches", "_sampler"):
+        for name in ("_logits", "_program", "_caches", "_sampler", "_states"):
             vars(self).pop(name, None)

@@ -1,5 +1,6 @@
 """`Ops` on the CPU: each op converts its weights and records its kernels on a tape."""
 
+import itertools
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
@@ -9,14 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.backend import PAGE, Capacity
-from headrace.backends.cpu import attention, linear
+from headrace.backends.cpu import attention, elementwise, linear, recurrence
+from headrace.backends.cpu.experts import Mixture
 from headrace.backends.cpu.memory import reserve, round_up
 from headrace.backends.cpu.products import SPARE_ROWS, Products
 from headrace.backends.cpu.simd import LANES
 from headrace.backends.cpu.step import JOB_TOKENS, RowSet, Step
 from headrace.backends.cpu.tape import Items, Tape
 from headrace.backends.cpu.weights import PANEL, WeightStore
-from headrace.backends.ops import Attention, Linear, Norm, Rope, Weight
+from headrace.backends.ops import Attention, DeltaRule, Experts, Linear, Norm, Rope, Weight
 
 
 @dataclass(eq=False)
@@ -41,7 +43,10 @@ def _each_row(rows: RowSet) -> Items:
 class Recorder:
     def __init__(self, step: Step, weights: WeightStore, capacity: Capacity) -> None:
         self.tape = Tape()
-        self.caches: list[NDArray[np.uint16]] = []  # [page, values] for each attention layer
+        self.caches: list[NDArray[np.uint16]] = []  # [page, values] for each layer of a group
+        self.states: list[NDArray[np.float32]] = []  # [slot, values] for each recurrent layer
+        self._attention_layers = itertools.count()
+        self._mixture: Mixture | None = None
         self._step, self._weights, self._capacity = step, weights, capacity
         self._idle: defaultdict[tuple[int, RowSet], list[NDArray[np.float32]]] = defaultdict(list)
         self._products = Products(self.tape, weights)
@@ -77,19 +82,59 @@ class Recorder:
         )
         return out
 
+    def add(self, x: Rows, residual: Rows) -> Rows:
+        assert (x.width, x.of) == (residual.width, residual.of)
+        arguments: dict[str, Any] = {"rows": x.of.count, "x": x.data, "stride": x.stride}
+        self.tape.record(elementwise.add, _each_row(x.of), out=residual.data, **arguments)
+        return residual
+
+    def gate(self, x: Rows, logits: Rows) -> Rows:
+        assert logits.width in (1, x.width) and logits.of is x.of
+        self.tape.record(
+            elementwise.gate,
+            _each_row(x.of),
+            rows=x.of.count,
+            logits=logits.data,
+            pitch=logits.stride,
+            each=logits.width > 1,
+            stride=x.stride,
+            x=x.data,
+        )
+        return x
+
+    def experts(self, x: Rows, layer: Experts, *, residual: Rows | None = None) -> Rows:
+        out, rows = residual or self._rows(x.width, x.of), self._capacity.tokens
+        self._mixture = self._mixture or Mixture(self.tape, self._products, layer, rows)
+        self._mixture.record(x.data, layer, out.data, x.of.count, residual is not None)
+        return out
+
+    def delta_rule(self, x: Rows, layer: DeltaRule) -> Rows:
+        channels, width = layer.taps.shape[0], layer.value_heads * layer.value_dim
+        assert (x.width, x.of) == (channels + width + 2 * layer.value_heads, self._step.tokens)
+        states = reserve((self._capacity.slots, recurrence.state_values(layer)), np.float32)
+        self.states.append(states)
+        convolved, out = self._rows(channels, x.of), self._rows(width, x.of)
+        recurrence.record_delta_rule(
+            self.tape, self._step, self._weights, layer, x.data, convolved.data, states, out.data
+        )
+        return out
+
     def attention(self, qkv: Rows, layer: Attention, *, outputs_only: bool = False) -> Rows:
         step, dim, group = self._step, layer.head_dim, layer.heads // layer.kv_heads
         assert (qkv.width, qkv.of) == ((layer.heads + 2 * layer.kv_heads) * dim, step.tokens)
-        self.caches.append(reserve((self._capacity.pages, page_values(layer)), np.uint16))
+        page_group, shelf = self._capacity.place(next(self._attention_layers))
+        if shelf == len(self.caches):
+            self.caches.append(reserve((self._capacity.pages, page_values(layer)), np.uint16))
+        assert self.caches[shelf].shape[1] == page_values(layer)
         shared: dict[str, Any] = {
             "qkv": qkv.data,
             "positions": step.positions,
             "tables": step.tables,
-            "pages": step.pages,
+            "pages": step.pages[page_group],
             "turns": self._angles(layer.rope),
             "half": len(layer.rope.frequencies) if layer.rope else 0,
             "kv_heads": layer.kv_heads,
-            "cache": self.caches[-1],
+            "cache": self.caches[shelf],
         }
         self.tape.record(
             attention.write_cache,

@@ -169,6 +169,12 @@ maximum = _lanewise(lambda b, x, y: _extreme(b, ">", x, y))
 
 
 @intrinsic
+def fused(_: Any, x: Any, y: Any, z: Any) -> Any:
+    """x * y + z."""
+    return f32v(f32v, f32v, f32v), lambda c, b, s, a: multiply_add(b, *a)
+
+
+@intrinsic
 def greater(_: Any, x: Any, y: Any) -> Any:
     """An integer whose bit i is x[i] > y[i]."""
 

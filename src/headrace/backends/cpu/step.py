@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.backend import PAGE, Capacity, Span
+from headrace.backends.backend import NO_PAGE, PAGE, Capacity, Span
 from headrace.backends.cpu.attention import SEGMENT_PAGES
 from headrace.backends.cpu.memory import reserve
 
@@ -52,7 +52,10 @@ class Step:
         self.tokens, self.outputs = RowSet(capacity.tokens), RowSet(capacity.outputs)
         self.ids, self.positions, self.tables = (_indices(capacity.tokens) for _ in range(3))
         self.output_rows = _indices(capacity.outputs)
-        self.pages = _indices((capacity.outputs + 1) * -(-capacity.context // PAGE))
+        most_pages = min(capacity.tokens, 4096) * -(-capacity.context // PAGE)
+        self.pages = [_indices(most_pages) for _ in range(capacity.group_count)]
+        # Each span's first row, end row, slot and first position.
+        self.spans, self.span_count = _indices(4 * capacity.tokens), np.zeros(1, np.int64)
 
     def fill(self, spans: Sequence[Span]) -> None:
         ids, pages = array("i"), array("i")
@@ -61,10 +64,14 @@ class Step:
         output_rows: list[int] = []
         token_runs: list[tuple[int, int, Sequence[int]]] = []
         output_runs: list[tuple[int, int, Sequence[int]]] = []
-        for tokens, start, stop, table, outputs in spans:
-            row, used = len(ids), -(-stop // PAGE)
+        bounds: list[int] = []
+        groups = len(self.pages)
+        for tokens, start, stop, table, outputs, slot in spans:
+            row, used = len(ids), -(-stop // PAGE) * groups
             assert start < stop <= len(tokens) and used <= len(table)
-            prefix = table[min(used, SEGMENT_PAGES) - 1]
+            bounds += row, row + stop - start, slot, start
+            prefix = table[min(used, SEGMENT_PAGES * groups) - groups]
+            prefix = table[used - groups] if prefix == NO_PAGE else prefix
             token_runs.append((prefix, row, range(row, row + stop - start)))
             if outputs:
                 rows = [row + position - start for position in outputs]
@@ -72,12 +79,14 @@ class Step:
                 output_rows += rows
             ids += tokens[start:stop]
             positions += range(start, stop)
-            tables += [len(pages)] * (stop - start)
+            tables += [len(pages) // groups] * (stop - start)
             pages += table[:used]
         count = len(ids)
         assert count <= self.tokens.capacity and len(output_rows) <= self.outputs.capacity
         self.ids[:count], self.positions[:count], self.tables[:count] = ids, positions, tables
-        self.pages[: len(pages)] = pages
+        for group, column in enumerate(self.pages):
+            column[: len(pages) // groups] = pages[group::groups] if groups > 1 else pages
+        self.spans[: len(bounds)], self.span_count[0] = bounds, len(spans)
         self.output_rows[: len(output_rows)] = output_rows
         self.tokens.fill(token_runs, self._threads)
         self.outputs.fill(output_runs, self._threads)

@@ -1,23 +1,46 @@
 """One module for each family, mapping its config.json and tensor names onto the decoder."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from headrace.models.config import unsupported
 from headrace.models.decoder import Decoder
-from headrace.models.families import gpt2, llama, mistral, opt, qwen
+from headrace.models.families import (
+    ernie,
+    gemma,
+    gpt2,
+    llama,
+    mistral,
+    opt,
+    phi,
+    qwen,
+    qwen3_5,
+    smollm,
+)
 from headrace.models.tensors import Tensors
 
 Family = Callable[[dict[str, Any], Tensors], Decoder]
 
-# By model_type: the class that generates text, and how to read it.
+# By model_type: how the names of its classes begin, and how to read it.
 FAMILIES: dict[str, tuple[str, Family]] = {
-    "gpt2": ("GPT2LMHeadModel", gpt2.read),
-    "llama": ("LlamaForCausalLM", llama.read),
-    "mistral": ("MistralForCausalLM", mistral.read),
-    "opt": ("OPTForCausalLM", opt.read),
-    "qwen2": ("Qwen2ForCausalLM", qwen.read_qwen2),
-    "qwen3": ("Qwen3ForCausalLM", qwen.read_qwen3),
+    "ernie4_5": ("Ernie4_5", ernie.Ernie.read),
+    "gemma3": ("Gemma3", gemma.Gemma3.read),
+    "gemma3_text": ("Gemma3", gemma.Gemma3.read),
+    "gpt2": ("GPT2", gpt2.read),
+    "llama": ("Llama", llama.Llama.read),
+    "mistral": ("Mistral", mistral.Mistral.read),
+    "mixtral": ("Mixtral", mistral.Mixtral.read),
+    "opt": ("OPT", opt.read),
+    "phi3": ("Phi3", phi.Phi3.read),
+    "qwen2": ("Qwen2", qwen.Qwen2.read),
+    "qwen3": ("Qwen3", qwen.Qwen3.read),
+    "qwen3_moe": ("Qwen3Moe", qwen.Qwen3Moe.read),
+    "qwen3_5": ("Qwen3_5", qwen3_5.Qwen35.read),
+    "qwen3_5_text": ("Qwen3_5", qwen3_5.Qwen35.read),
+    "qwen3_5_moe": ("Qwen3_5Moe", qwen3_5.Qwen35Moe.read),
+    "qwen3_5_moe_text": ("Qwen3_5Moe", qwen3_5.Qwen35Moe.read),
+    "smollm3": ("SmolLM3", smollm.SmolLM3.read),
 }
 
 
@@ -27,9 +50,10 @@ def find_family(config: dict[str, Any]) -> Family:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise unsupported("the architecture (model_type)", model_type, ", ".join(FAMILIES))
     architecture, family = FAMILIES[model_type]
-    declared = config.get("architectures") or [architecture]
-    if architecture.lower() not in str(declared).lower():
-        raise unsupported("architectures", declared, architecture)
+    declared = config.get("architectures")
+    generates = rf"'{architecture}_?(ForCausalLM|ForConditionalGeneration|LMHeadModel)'"
+    if declared and not re.search(generates, str(declared), re.IGNORECASE):
+        raise unsupported("architectures", declared, f"{architecture} models that generate text")
     if quantized := config.get("quantization_config"):
         method = quantized.get("quant_method") if isinstance(quantized, dict) else quantized
         raise unsupported("the quantization", method, "unquantized checkpoints")

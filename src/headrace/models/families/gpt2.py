@@ -5,8 +5,9 @@ from typing import Any
 from msgspec import Struct
 
 from headrace.backends.ops import Attention, Linear
-from headrace.models.config import Layers, Positive, Size, activation, parse, quotient, unsupported
-from headrace.models.decoder import Block, Decoder, read_head, read_layer_norm
+from headrace.models.config import Count, Positive, Size, activation, parse, quotient, unsupported
+from headrace.models.decoder import Block, Decoder, FeedForward, Mixer
+from headrace.models.reading import read_head, read_layer_norm
 from headrace.models.tensors import Tensors
 
 
@@ -14,7 +15,7 @@ class _Config(Struct):
     vocab_size: Size = 50257
     n_positions: Size = 1024
     n_embd: Size = 768
-    n_layer: Layers = 12
+    n_layer: Count = 12
     n_head: Size = 12
     n_inner: Size | None = None
     activation_function: str = "gelu_new"
@@ -40,15 +41,18 @@ def read(config: dict[str, Any], tensors: Tensors) -> Decoder:
         at, scale = f"{root}h.{i}.", dim**-0.5 if c.scale_attn_weights else 1.0
         if c.scale_attn_by_inverse_layer_idx:
             scale /= i + 1
-        return Block(
+        mixer = Mixer(
             read_layer_norm(tensors, at + "ln_1", hidden, eps),
             linear(at + "attn.c_attn", hidden, 3 * hidden),
             Attention(c.n_head, c.n_head, dim, scale),
             linear(at + "attn.c_proj", hidden, hidden),
+        )
+        feed_forward = FeedForward(
             read_layer_norm(tensors, at + "ln_2", hidden, eps),
             linear(at + "mlp.c_fc", hidden, inner, activation=activation(c.activation_function)),
             linear(at + "mlp.c_proj", inner, hidden),
         )
+        return Block(mixer, feed_forward)
 
     embedding = tensors.get(root + "wte.weight", c.vocab_size, hidden)
     return Decoder(

@@ -1,19 +1,31 @@
-"""Mistral: Llama with a sliding window."""
+"""Mistral is Llama with a sliding window, and Mixtral adds experts."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from headrace.models.config import Size, parse
-from headrace.models.decoder import Decoder
-from headrace.models.families import llama
-from headrace.models.tensors import Tensors
+from headrace.backends.ops import Norm
+from headrace.models.config import Count, parse
+from headrace.models.decoder import FeedForward
+from headrace.models.families.llama import Windowed
 
 
-class _Config(Struct):
-    sliding_window: Size | None = 4096
+class Mistral(Windowed):
+    defaults: ClassVar[dict[str, Any]] = {"sliding_window": 4096, "num_key_value_heads": 8}
 
 
-def read(config: dict[str, Any], tensors: Tensors) -> Decoder:
-    window = parse(config, _Config).sliding_window
-    return llama.read(config, tensors, window=lambda layer: window)
+class _Routing(Struct):
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+
+
+class Mixtral(Windowed):
+    defaults: ClassVar[dict[str, Any]] = {"rope_theta": 1e6, "rms_norm_eps": 1e-5}
+
+    def feed_forward(self, i: int, at: str, norm: Norm) -> FeedForward:
+        r, inner = parse(self.config, _Routing), self.c.intermediate_size
+        at = self.tensors.prefix("gate.weight", at + "block_sparse_moe.", at + "mlp.")
+        experts = self.experts(
+            at, r.num_local_experts, inner, r.num_experts_per_tok, True, names=("w1", "w3", "w2")
+        )
+        return FeedForward(norm, experts=experts)

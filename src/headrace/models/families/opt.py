@@ -5,8 +5,9 @@ from typing import Any
 from msgspec import Struct, field
 
 from headrace.backends.ops import Attention, Linear, Norm
-from headrace.models.config import Layers, Size, activation, parse, quotient, unsupported
-from headrace.models.decoder import Block, Decoder, read_head, read_layer_norm, read_linear
+from headrace.models.config import Count, Size, activation, parse, quotient, unsupported
+from headrace.models.decoder import Block, Decoder, FeedForward, Mixer
+from headrace.models.reading import read_head, read_layer_norm, read_linear
 from headrace.models.tensors import Tensors
 
 _UNUSED_POSITIONS = 2
@@ -16,7 +17,7 @@ class _Config(Struct):
     vocab_size: Size
     hidden_size: Size
     ffn_dim: Size
-    num_hidden_layers: Layers
+    num_hidden_layers: Count
     num_attention_heads: Size
     max_position_embeddings: Size = 2048
     word_embed_proj_dim: Size | None = None
@@ -44,16 +45,18 @@ def read(config: dict[str, Any], tensors: Tensors) -> Decoder:
 
     def block(i: int) -> Block:
         at = f"{root}layers.{i}."
-        return Block(
+        mixer = Mixer(
             norm(at + "self_attn_layer_norm"),
             linear(at + "self_attn.", {f"{x}_proj": hidden for x in "qkv"}, hidden),
             Attention(heads, heads, dim, dim**-0.5),
             linear(at + "self_attn.", {"out_proj": hidden}, hidden),
+        )
+        feed_forward = FeedForward(
             norm(at + "final_layer_norm"),
             linear(at, {"fc1": c.ffn_dim}, hidden, activation=activation(c.activation_function)),
             linear(at, {"fc2": hidden}, c.ffn_dim),
-            norms_follow=not c.do_layer_norm_before,
         )
+        return Block(mixer, feed_forward, norms_follow=not c.do_layer_norm_before)
 
     def projection(name: str, *shape: int) -> Linear | None:
         return None if outer == hidden else Linear(tensors.get(f"{root}{name}.weight", *shape))

@@ -1,0 +1,73 @@
+"""Picks the backend. On a machine with no NVIDIA GPU, it imports nothing of the CUDA one."""
+
+import ctypes
+import logging
+
+from headrace.backends.backend import Backend
+from headrace.contract.errors import SettingsError
+from headrace.contract.settings import EngineSettings
+
+logger = logging.getLogger(__name__)
+
+_LEAST_CAPABILITY = (8, 0)
+
+
+def open_backend(settings: EngineSettings, stored_dtype: object = None) -> Backend:
+    """`stored_dtype` is the one that the checkpoint's config.json names."""
+    if choose_device(settings) == "cpu":
+        from headrace.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(settings.threads)
+
+    from headrace.backends.cuda.backend import CudaBackend
+
+    dtype = stored_dtype if settings.dtype == "auto" else settings.dtype
+    return CudaBackend(
+        "float16" if dtype in ("float16", "half") else "bfloat16",
+        fp8=settings.quantization == "fp8",
+        eager=settings.enforce_eager,
+    )
+
+
+def choose_device(settings: EngineSettings) -> str:
+    if settings.device == "cpu" or (settings.device == "auto" and not _driver_sees_gpu()):
+        return "cpu"
+    obstacle = _obstacle()
+    if obstacle and settings.device == "cuda":
+        raise SettingsError(f"device is 'cuda', but {obstacle}")
+    if obstacle:
+        logger.warning("Running on the CPU: this machine has an NVIDIA GPU, but %s", obstacle)
+    return "cpu" if obstacle else "cuda"
+
+
+def _driver_sees_gpu() -> bool:
+    """The driver heeds CUDA_VISIBLE_DEVICES, and answers seconds sooner than PyTorch imports."""
+    try:
+        driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return False
+    return (
+        not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0
+    )
+
+
+def _obstacle() -> str | None:
+    """Why the CUDA backend cannot run, and the remedy."""
+    try:
+        import torch
+        import triton
+    except ImportError as error:
+        return f"{error.name} is missing. Run `pip install 'headrace[cuda]'`."
+    if triton.knobs.runtime.interpret:
+        return None
+    if not torch.cuda.is_available():
+        return (
+            f"PyTorch {torch.__version__} finds no GPU. Check `nvidia-smi` and "
+            "CUDA_VISIBLE_DEVICES, and install a build of PyTorch for your driver's CUDA version."
+        )
+    if torch.cuda.get_device_capability(0) < _LEAST_CAPABILITY:
+        return (
+            f"{torch.cuda.get_device_name(0)} is too old. Use a GPU of compute capability 8.0 or "
+            "later, such as an A100, or set device='cpu'."
+        )
+    return None
