@@ -8,7 +8,7 @@ import time
 from statistics import median
 
 from benchmarks import workloads
-from headrace import AsyncLLM, SamplingParams
+from headrace import AsyncLLM, SamplingParams, StructuredOutputsParams
 
 SAMPLED = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
 
@@ -21,7 +21,8 @@ async def measure(llm, workload, sampling=None):
         values = {"max_tokens": request.max_tokens, "temperature": 0} | (sampling or {})
         async with slots:
             if workload.schema:
-                params = SamplingParams(structured_outputs={"json": workload.schema}, **values)
+                schema = StructuredOutputsParams(json=workload.schema)
+                params = SamplingParams(structured_outputs=schema, **values)
                 stream = llm.stream_chat([{"role": "user", "content": request.text}], params)
             else:
                 stream = llm.stream(request.text, SamplingParams(ignore_eos=True, **values))

@@ -111,8 +111,7 @@ class Mixture:
         self._results = reserve((picks, round_up(width, PANEL)), np.float32)
         self._chosen, self._sources = reserve(picks, np.int32), reserve(picks, np.int32)
         self._shares = reserve(picks, np.float32)
-        table = reserve(3 * (experts + picks // _JOB_ROWS), np.int32)
-        self._jobs = Jobs(experts, table, np.zeros(1, np.int64), _JOB_ROWS)
+        self._table = reserve(3 * (experts + picks // _JOB_ROWS), np.int32)
 
     def record(
         self,
@@ -123,7 +122,8 @@ class Mixture:
         accumulate: bool,
     ) -> None:
         assert _shape(layer) == self._shape
-        tape, multiply, jobs = self._tape, self._products.multiply, self._jobs
+        tape, multiply = self._tape, self._products.multiply
+        jobs = Jobs(len(layer.up), self._table, np.zeros(1, np.int64), _JOB_ROWS)
         multiply(x, [Linear(layer.router)], self._logits, rows, fine=True)
         tape.record(
             _choose,

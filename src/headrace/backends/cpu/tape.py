@@ -34,7 +34,11 @@ _LOOKAHEAD_BYTES = 256 << 10
 
 
 class Items(NamedTuple):
-    """ceil(units / per_item) * times items. `units` is read at each replay."""
+    """ceil(units / per_item) * times items.
+
+    Each thread reads `units` when it reaches the call, which may be long after the others have
+    finished it. So an earlier kernel may set it, but no later one may change it.
+    """
 
     units: NDArray[np.int64]
     per_item: int = 1
