@@ -46,12 +46,12 @@ _read_line = msgspec.json.Decoder(_Log | _Ready | _Failed).decode
 
 
 class Child:
-    def __init__(self, module: str, job: Any, name: str, on_exit: Callable[[str], None]) -> None:
-        """Run `module`, which calls `run_as_child`. `on_exit` is told why it has ended."""
+    def __init__(self, module: str, job: Any, name: str) -> None:
+        """Run `module`, which calls `run_as_child`."""
         self.name = name
         self.started: Future[str] = Future()  # what the child's `start` returned or raised
-        self.exited = threading.Event()
-        self._on_exit, self._parent = on_exit, os.getpid()
+        self.ended: Future[str] = Future()  # why
+        self._parent = os.getpid()
         spawned: Future[subprocess.Popen[bytes]] = Future()
         arguments = (module, msgspec.json.encode(job), spawned)
         threading.Thread(
@@ -60,7 +60,7 @@ class Child:
         try:
             self._process = spawned.result()
         except BaseException:  # Ctrl-C
-            spawned.add_done_callback(lambda done: done.exception() or done.result().kill())
+            spawned.add_done_callback(lambda done: done.result().kill())
             raise
         self.pid = self._process.pid
 
@@ -69,7 +69,7 @@ class Child:
         if os.getpid() == self._parent:
             self._process.kill()
             if not threading.current_thread().name.startswith("headrace-"):
-                self.exited.wait()
+                self.ended.result()
 
     def _tend(self, module: str, job: bytes, spawned: "Future[subprocess.Popen[bytes]]") -> None:
         """Linux kills the child when the thread that started it ends, so this one stays."""
@@ -102,8 +102,7 @@ class Child:
         reason = f"{self.name} {_cause_of_death(process.wait())}"
         if not self.started.done():
             self.started.set_exception(EngineError(reason))
-        self.exited.set()
-        self._on_exit(reason)
+        self.ended.set_result(reason)
 
     def _hear(self, message: _Log | _Ready | _Failed) -> None:
         match message:

@@ -1,15 +1,31 @@
 """What an engine's child process runs."""
 
+from headrace.cluster.address import Address
 from headrace.cluster.child import run_as_child
 from headrace.cluster.process import EngineJob
+from headrace.cluster.transfer import Exporter, Importer
+from headrace.cluster.transport import ZmqTransport
 from headrace.cluster.worker import Worker
+from headrace.contract.settings import EngineSettings
+from headrace.engine import start_engine
+from headrace.engine.local import LocalEngine
 
 
 def start(job: EngineJob) -> str:
-    from headrace.engine import start_engine
-
+    """Returns the address at which routers can reach the engine, if they are to."""
     engine = start_engine(job.settings)
-    return Worker(engine, job.endpoint, job.settings.engine_timeout).endpoint
+    Worker(engine, job.settings, job.path)
+    if job.listen is None:
+        return ""
+    return str(open_worker(engine, job.settings, job.listen, job.secret).endpoint)
+
+
+def open_worker(
+    engine: LocalEngine, settings: EngineSettings, address: Address, secret: str | None
+) -> Worker:
+    transport = ZmqTransport(engine.describe().fingerprint, secret)
+    transfer = Exporter(engine, engine.exchange), Importer(engine, engine.exchange, transport)
+    return Worker(engine, settings, address, secret, transfer)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -14,9 +14,9 @@ import zmq
 from msgspec.structs import replace
 
 import headrace
-from headrace.cluster import messages
+from headrace.cluster import messages, sockets
 from headrace.cluster.messages import Abort, Goodbye, Hello, Ping, Report, Submit, Welcome
-from headrace.cluster.wire import Wire, new_socket
+from headrace.cluster.wire import Wire
 from headrace.contract.checks import check_request
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
 from headrace.contract.errors import EngineError, InvalidRequestError
@@ -24,23 +24,26 @@ from headrace.contract.errors import EngineError, InvalidRequestError
 logger = logging.getLogger(__name__)
 
 _PING_S = 0.25
+_LEASE_TIMEOUTS = 3  # a worker waits longer for us than we do for it
 _PING = messages.encode(Ping())
 
 
 class _Unfinished(NamedTuple):
     id: str
     sink: Sink
+    pages: Callable[[list[bytes], memoryview], None] | None = None
 
 
 class Link:
     def __init__(
         self,
-        endpoint: str,
+        endpoint: sockets.Endpoint,
         name: str,
         timeout_s: float,
         *,
-        lease_s: float | None = None,
+        secret: str | None = None,
         on_change: Callable[["Link"], None] = lambda _: None,
+        explain_loss: Callable[[], str | None] = lambda: None,
     ) -> None:
         """Start connecting. `on_change` is called when the link opens, and when it fails.
 
@@ -49,11 +52,12 @@ class Link:
         self.name = name
         self.failure: str | None = None
         self._timeout_s, self._on_change = timeout_s, on_change
+        self._explain_loss = explain_loss
         self._tick_s = min(_PING_S, timeout_s / 4)
         self._silent_s = self._stuck_s = 0.0
         self._steps_at_tick = -1
         self._connected = False
-        self._welcome: Welcome | None = None
+        self.welcome: Welcome | None = None
         self._stats = EngineStats()
         self._settled = threading.Event()
         self._lock = threading.RLock()  # guards the two dicts, and orders the sends
@@ -64,9 +68,11 @@ class Link:
         self._unfinished: dict[str, _Unfinished] = {}
         self._alias_of: dict[str, str] = {}
         self._pid = os.getpid()
-        socket = new_socket(zmq.DEALER)
+        socket = sockets.dialer(endpoint, secret)
         self._wire = Wire(socket, self, self._tick_s)
-        socket.connect(endpoint)
+        sockets.dial(socket, endpoint)
+        # A child process ends with its parent, so it needs no lease.
+        lease_s = None if isinstance(endpoint, str) else _LEASE_TIMEOUTS * timeout_s
         socket.send(messages.encode(Hello(headrace.__version__, lease_s)))
         self._wire.start()
 
@@ -77,31 +83,29 @@ class Link:
             raise EngineError(self.failure)
 
     def describe(self) -> EngineInfo:
-        assert self._welcome
-        return self._welcome.info
+        assert self.welcome
+        return self.welcome.info
 
-    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
-        if os.getpid() != self._pid:
-            raise EngineError(
-                "This engine belongs to the process that this one was forked from. "
-                "Create the LLM after the fork."
-            )
-        for request in requests:
-            check_request(request, self.describe())
-        renamed = [replace(request, id=next(self._aliases)) for request in requests]
-        frame = checked_frame(Submit(renamed))
-        with self._lock:
-            if self.failure:
-                raise EngineError(self.failure)
-            for id, uses in Counter(request.id for request in requests).items():
-                if uses > 1 or id in self._alias_of:
-                    raise InvalidRequestError(
-                        f"The request id {id!r} is in use. Give each request its own.", "id"
-                    )
-            for request, alias in zip(requests, renamed, strict=True):
-                self._unfinished[alias.id] = _Unfinished(request.id, sink)
-                self._alias_of[request.id] = alias.id
-            self._wire.send(frame)
+    def submit(
+        self, requests: Sequence[Request], sink: Sink, prefiller: messages.Prefiller | None = None
+    ) -> None:
+        renamed = self._rename(requests)
+        entries = {
+            new.id: _Unfinished(old.id, sink) for new, old in zip(renamed, requests, strict=True)
+        }
+        self._send(Submit(renamed, prefiller), requests, entries)
+
+    def fetch(
+        self,
+        request: Request,
+        keys: list[bytes],
+        pages: Callable[[list[bytes], memoryview], None],
+        sink: Sink,
+    ) -> None:
+        """Submit a request, and have these of its pages sent back as they are computed."""
+        [renamed] = self._rename([request])
+        entry = _Unfinished(request.id, sink, pages)
+        self._send(messages.Fetch(renamed, keys), [request], {renamed.id: entry})
 
     def abort(self, request_ids: Iterable[str]) -> None:
         ids = list(request_ids)
@@ -134,11 +138,36 @@ class Link:
                 return
             self.failure = reason
             aliases = list(self._unfinished)
-        self._on_change(self)
         self._settled.set()
+        self._on_change(self)
         with self._delivering:
             self._deliver([Delta(id, [], finish_reason="error", error=reason) for id in aliases])
         self._wire.close()
+
+    def _rename(self, requests: Sequence[Request]) -> list[Request]:
+        if os.getpid() != self._pid:
+            raise EngineError(
+                "This engine belongs to the process that this one was forked from. "
+                "Create the LLM after the fork."
+            )
+        for request in requests:
+            check_request(request, self.describe())
+        return [replace(request, id=next(self._aliases)) for request in requests]
+
+    def _send(
+        self,
+        message: messages.ToWorker,
+        requests: Sequence[Request],
+        entries: dict[str, _Unfinished],
+    ) -> None:
+        frame = _checked_frame(message)
+        with self._lock:
+            if self.failure:
+                raise EngineError(self.failure)
+            check_unused(requests, self._alias_of)
+            self._unfinished.update(entries)
+            self._alias_of.update((entry.id, alias) for alias, entry in entries.items())
+            self._wire.send(frame)
 
     # The rest runs on the wire's thread.
 
@@ -157,10 +186,13 @@ class Link:
                 elif deltas:
                     with self._delivering:
                         self._deliver(deltas)
-            case Welcome() if not self._welcome:
-                self._welcome, self._stats = message, message.stats
-                self._on_change(self)
+            case Welcome() if not self.welcome:
+                self.welcome, self._stats = message, message.stats
                 self._settled.set()
+                self._on_change(self)
+            case messages.Pages(id, keys):
+                if len(frames) == 2 and (entry := self._unfinished.get(id)) and entry.pages:
+                    entry.pages(keys, frames[1])
             case Goodbye(reason):
                 self.fail(f"{self.name} {reason}")
 
@@ -176,20 +208,23 @@ class Link:
         self._stuck_s = self._stuck_s + self._tick_s if same_step else 0.0
         self._steps_at_tick = stats.steps
         if self._silent_s >= self._timeout_s:
-            self.fail(f"{self.name} has not answered for {self._timeout_s:g} s. Restart it.")
-        elif self._welcome and self._stuck_s >= self._welcome.step_timeout_s:
+            self.fail(f"{self.name} has not answered for {self._timeout_s:g} s. Is it running?")
+        elif self.welcome and self._stuck_s >= self.welcome.settings.engine_timeout:
             self.fail(
                 f"{self.name} has been in one step for {self._stuck_s:g} s. Restart it, with a "
                 "higher engine_timeout if its steps are meant to take so long."
             )
-        elif self._welcome:
+        elif self.welcome:
             self._wire.send(_PING)
         self._silent_s += self._tick_s
 
     def _why_disconnected(self) -> str:
         if self._connected:
-            return f"{self.name} has closed its connection. Restart it."
-        return f"{self.name} refused the connection. Give both ends the same cluster secret."
+            return self._explain_loss() or f"{self.name} has closed its connection. Restart it."
+        return (
+            f"{self.name} refused the connection. Check that the port is its --zmq-server-port, "
+            "and that both ends have the same cluster secret."
+        )
 
     def _deliver(self, deltas: list[Delta]) -> None:
         by_sink = defaultdict(list)
@@ -208,7 +243,15 @@ class Link:
                 self.abort(delta.id for delta in share)
 
 
-def checked_frame(message: messages.ToWorker) -> bytes:
+def check_unused(requests: Sequence[Request], unfinished: Container[str]) -> None:
+    for id, uses in Counter(request.id for request in requests).items():
+        if uses > 1 or id in unfinished:
+            raise InvalidRequestError(
+                f"The request id {id!r} is in use. Give each request its own.", "id"
+            )
+
+
+def _checked_frame(message: messages.ToWorker) -> bytes:
     """Refuse here what the worker would have to drop unanswered."""
     try:
         frame = messages.encode(message)

@@ -3,7 +3,9 @@
 import msgspec
 from msgspec import Struct
 
+from headrace.cluster.address import Address
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request
+from headrace.contract.settings import EngineSettings
 
 MAX_FRAME_BYTES = 1 << 30  # a peer that announces more is disconnected
 
@@ -23,8 +25,24 @@ class Ping(Message):
     pass
 
 
+class Prefiller(Struct, frozen=True, array_like=True):
+    """The worker from which a decode worker is to fetch a prompt's pages."""
+
+    address: Address
+    timeout_s: float
+    least_tokens: int  # with fewer to compute, fetching gains nothing
+
+
 class Submit(Message):
     requests: list[Request]
+    prefiller: Prefiller | None = None
+
+
+class Fetch(Message):
+    """Run a request that generates nothing, and send these of its pages before its delta."""
+
+    request: Request
+    keys: list[bytes]
 
 
 class Abort(Message):
@@ -37,8 +55,8 @@ class ResetCache(Message):
 
 class Welcome(Message):
     info: EngineInfo
+    settings: EngineSettings
     stats: EngineStats
-    step_timeout_s: float
 
 
 class Report(Message):
@@ -48,12 +66,19 @@ class Report(Message):
     stats: EngineStats
 
 
+class Pages(Message):
+    """The pages' bytes follow in a second frame, so that encoding need not copy them."""
+
+    id: str
+    keys: list[bytes]
+
+
 class Goodbye(Message):
     reason: str
 
 
-ToWorker = Hello | Ping | Submit | Abort | ResetCache
-FromWorker = Welcome | Report | Goodbye
+ToWorker = Hello | Ping | Submit | Fetch | Abort | ResetCache
+FromWorker = Welcome | Report | Pages | Goodbye
 
 encode = msgspec.msgpack.encode
 read_at_worker = msgspec.msgpack.Decoder(ToWorker).decode

@@ -1,50 +1,55 @@
 """An engine in a child process, so that the parent's Python never holds up a step."""
 
 import logging
-import shutil
+import os
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 
 from msgspec import Struct
 
+from headrace.cluster.address import Address
 from headrace.cluster.child import Child
 from headrace.cluster.link import Link
+from headrace.cluster.sockets import check_secret
 from headrace.contract.engine import EngineInfo, EngineStats, Request, Sink
+from headrace.contract.errors import SettingsError
 from headrace.contract.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
 _NAME = "The engine's process"
+_DYING_S = 0.3  # between a process closing its sockets and our learning why
 _MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 100
 
 
 class EngineJob(Struct):
     settings: EngineSettings
-    endpoint: str
+    path: str  # of the socket for the parent
+    listen: Address | None
+    secret: str | None
 
 
 class EngineProcess:
-    def __init__(self, settings: EngineSettings) -> None:
-        self._link: Link = None  # type: ignore[assignment]
+    def __init__(self, job: EngineJob) -> None:
         self._closing = False
-        # Only our user can enter the folder, and nobody can connect once it is gone.
-        short = len(tempfile.gettempdir().encode()) <= _MAX_FOLDER_BYTES
-        folder = tempfile.mkdtemp(prefix="headrace-", dir=None if short else "/tmp")
-        job = EngineJob(settings, f"ipc://{folder}/engine")
-        try:
-            self._child = Child("headrace.cluster.engine_main", job, _NAME, self._on_exit)
-            try:
-                self._child.started.result()
-                self._link = Link(
-                    job.endpoint, _NAME, settings.engine_timeout, on_change=self._on_change
-                )
-                self._link.wait()
-            except BaseException:
-                self.close()
-                raise
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        self._child = Child("headrace.cluster.engine_main", job, _NAME)
         self.pid = self._child.pid
+        with ExitStack() as undo:
+            undo.callback(self._child.kill)
+            address = self._child.started.result()
+            self.address = Address.parse(address) if address else None  # for routers
+            self._link = Link(
+                job.path,
+                _NAME,
+                job.settings.engine_timeout,
+                on_change=self._on_change,
+                explain_loss=self._cause_of_death,
+            )
+            undo.callback(self.close)
+            self._child.ended.add_done_callback(lambda ended: self._link.fail(ended.result()))
+            self._link.wait()
+            undo.pop_all()
 
     def describe(self) -> EngineInfo:
         return self._link.describe()
@@ -63,8 +68,7 @@ class EngineProcess:
 
     def close(self) -> None:
         self._closing = True
-        if self._link:
-            self._link.close()
+        self._link.close()
         self._child.kill()
 
     def _on_change(self, link: Link) -> None:
@@ -72,11 +76,27 @@ class EngineProcess:
             logger.error("%s", link.failure)
             self._child.kill()
 
-    def _on_exit(self, reason: str) -> None:
-        if self._link:
-            self._link.fail(reason)
+    def _cause_of_death(self) -> str | None:
+        try:
+            return self._child.ended.result(_DYING_S)
+        except TimeoutError:
+            return None
 
 
-def start_engine_process(settings: EngineSettings) -> EngineProcess:
-    """Returns once the engine can serve, or raises what `start_engine` would."""
-    return EngineProcess(settings)
+def start_engine_process(
+    settings: EngineSettings, listen: Address | None = None, secret: str | None = None
+) -> EngineProcess:
+    """Returns once the engine can serve, or raises what `start_engine` would.
+
+    With `listen`, the engine is also a worker, which routers can reach there.
+    """
+    if listen:
+        check_secret(listen, secret)
+        if not settings.enable_prefix_caching:
+            raise SettingsError(
+                "A worker hands prompts over through the prefix cache. Leave it enabled."
+            )
+    # Only our user can enter the folder, and nobody can connect once it is gone.
+    short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_BYTES
+    with tempfile.TemporaryDirectory(prefix="headrace-", dir=None if short else "/tmp") as folder:
+        return EngineProcess(EngineJob(settings, f"{folder}/engine", listen, secret))

@@ -15,8 +15,6 @@ from typing import Any, Protocol
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from headrace.cluster.messages import MAX_FRAME_BYTES
-
 logger = logging.getLogger(__name__)
 
 # As plain numbers, since arithmetic on pyzmq's enums costs more than a send.
@@ -40,15 +38,6 @@ class Receiver(Protocol):
 
     def on_tick(self) -> None:
         """Deadlines are counted in ticks, so that time spent suspended does not count."""
-
-
-def new_socket(kind: zmq.SocketType) -> zmq.Socket[bytes]:
-    """With a context of its own, so that closing it ends ZeroMQ's threads and frees the port."""
-    socket = zmq.Context().socket(kind)
-    socket.hwm = 0  # never drop or block; leases bound what a silent peer can pile up
-    socket.maxmsgsize = MAX_FRAME_BYTES
-    socket.linger = 0
-    return socket
 
 
 class Wire:

@@ -1,78 +1,75 @@
 """The far end of links: serves one engine to any number of them."""
 
 import logging
-import os
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import zmq
 
 import headrace
-from headrace.cluster import messages
+from headrace.cluster import messages, sockets
 from headrace.cluster.messages import Goodbye, Hello, Message, Report, Welcome
-from headrace.cluster.wire import Wire, new_socket
+from headrace.cluster.wire import Wire
 from headrace.contract.engine import Delta, Engine, Request
-from headrace.contract.errors import HeadraceError, InvalidRequestError, SettingsError
+from headrace.contract.errors import HeadraceError, InvalidRequestError
+from headrace.contract.settings import EngineSettings
+
+if TYPE_CHECKING:
+    from headrace.cluster.transfer import Exporter, Importer
 
 logger = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 
 
-class Session:
+class _Session:
     """One link's requests. It is their sink, so a step's deltas leave as one message."""
 
-    def __init__(self, engine: Engine, send: Callable[[Message], bool], lease_s: float | None):
+    def __init__(self, engine: Engine, send: Callable[..., bool], lease_s: float | None) -> None:
         self.engine, self.send, self.lease_s = engine, send, lease_s
         self.silent_s = 0.0
         self.unfinished: set[str] = set()
 
     def __call__(self, deltas: list[Delta]) -> None:
         self.unfinished.difference_update([delta.id for delta in deltas if delta.finish_reason])
-        if not self.send(Report(deltas, self.engine.stats())):
-            self.abort(list(self.unfinished))
-
-    def submit(self, requests: list[Request]) -> None:
-        ids = [request.id for request in requests]
-        self.unfinished.update(ids)
-        try:
-            self.engine.submit(requests, self)
-        except Exception as error:
-            if not isinstance(error, HeadraceError):
-                logger.exception("The engine could not take a request.")
-            reason, invalid = str(error), isinstance(error, InvalidRequestError)
-            self([Delta(id, [], None, "error", reason, invalid) for id in ids])
-
-    def abort(self, ids: list[str]) -> None:
-        own = self.unfinished.intersection(ids)
-        self.unfinished.difference_update(own)
-        self.engine.abort(own)
+        self.send(Report(deltas, self.engine.stats()))
 
 
 class Worker:
-    def __init__(self, engine: Engine, endpoint: str, step_timeout_s: float) -> None:
-        self._engine, self._step_timeout_s = engine, step_timeout_s
-        self._sessions: dict[bytes, Session] = {}
+    def __init__(
+        self,
+        engine: Engine,
+        settings: EngineSettings,
+        endpoint: sockets.Endpoint,
+        secret: str | None = None,
+        transfer: "tuple[Exporter, Importer] | None" = None,
+    ) -> None:
+        """Without `transfer`, it computes every prompt itself and sends no pages."""
+        self._engine, self._settings = engine, settings
+        self._exporter = transfer[0] if transfer else None
+        self._importer = transfer[1] if transfer else None
+        self._sessions: dict[bytes, _Session] = {}
         self._version = headrace.__version__
         self._malformed = 0
-        socket = new_socket(zmq.ROUTER)
-        socket.router_mandatory = True
+        socket, self._stop_guard = sockets.listener(endpoint, secret)
         self._wire = Wire(socket, self, _TICK_S)
         try:
-            socket.bind(endpoint)
-        except zmq.ZMQError as error:
+            self.endpoint = sockets.listen(socket, endpoint)
+        except BaseException:
+            self._stop_guard()
             socket.context.destroy(0)
-            raise SettingsError(
-                f"Cannot listen on {endpoint}: {os.strerror(error.errno)}. Choose another address."
-            ) from None
-        self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            raise
         self._wire.start()
 
     def close(self) -> None:
         """Stop listening, and drop the links' requests. The engine stays open."""
+        self._stop_guard()
         self._wire.close()
         for peer in list(self._sessions):
             self._end(peer)
+
+    # The rest runs on the wire's thread.
 
     def on_frames(self, frames: list[memoryview]) -> None:
         peer = bytes(frames[0])
@@ -92,17 +89,23 @@ class Worker:
             self._send(peer, Goodbye("has dropped this link, which was silent for too long."))
 
     def on_connection(self, event: zmq.Event) -> None:
-        """ZeroMQ does not say who has left, but a report to them cannot be sent."""
         if event == zmq.EVENT_DISCONNECTED:
-            for peer in list(self._sessions):
-                if not self._send(peer, Report([], self._engine.stats())):
-                    self._end(peer)
+            self._end_departed()
 
     def on_tick(self) -> None:
         for peer, session in list(self._sessions.items()):
             if session.lease_s is not None and session.silent_s >= session.lease_s:
                 self._end(peer)
             session.silent_s += _TICK_S
+        self._end_departed()
+        if self._importer:
+            self._importer.poke()
+
+    def _end_departed(self) -> None:
+        """ZeroMQ does not say who has left, but a report to them cannot be sent."""
+        for peer, session in list(self._sessions.items()):
+            if session.unfinished and not session.send(Report([], self._engine.stats())):
+                self._end(peer)
 
     def _greet(self, peer: bytes, hello: Hello) -> None:
         if hello.version != self._version:
@@ -110,23 +113,57 @@ class Worker:
             self._send(peer, Goodbye(reason))
         elif peer not in self._sessions:
             engine = self._engine
-            self._sessions[peer] = Session(engine, partial(self._send, peer), hello.lease_s)
-            self._send(peer, Welcome(engine.describe(), engine.stats(), self._step_timeout_s))
+            self._sessions[peer] = _Session(engine, partial(self._send, peer), hello.lease_s)
+            self._send(peer, Welcome(engine.describe(), self._settings, engine.stats()))
 
-    def _obey(self, session: Session, message: Message) -> None:
+    def _obey(self, session: _Session, message: Message) -> None:
+        exporter, importer, engine = self._exporter, self._importer, self._engine
         match message:
+            case messages.Submit(requests, source) if importer:
+                self._take(session, requests, partial(importer.submit, requests, session, source))
             case messages.Submit(requests):
-                session.submit(requests)
+                self._take(session, requests, partial(engine.submit, requests, session))
+            case messages.Fetch(request, keys) if exporter:
+                pages = partial(_send_pages, session, request.id)
+                self._take(
+                    session, [request], partial(exporter.submit, request, keys, pages, session)
+                )
+            case messages.Fetch():
+                session.send(Goodbye("cannot send KV pages."))
             case messages.Abort(ids):
-                session.abort(ids)
+                self._abort(session, ids)
             case messages.ResetCache():
-                self._engine.reset_cache()
+                engine.reset_cache()
             case messages.Ping():
                 session([])
 
-    def _send(self, peer: bytes, message: Message) -> bool:
-        return self._wire.send(peer, messages.encode(message))
+    def _take(self, session: _Session, requests: list[Request], submit: Callable[[], None]) -> None:
+        ids = [request.id for request in requests]
+        session.unfinished.update(ids)
+        try:
+            submit()
+        except Exception as error:
+            if not isinstance(error, HeadraceError):
+                logger.exception("The engine could not take a request.")
+            if self._exporter:
+                self._exporter.abort(ids)
+            reason, invalid = str(error), isinstance(error, InvalidRequestError)
+            session([Delta(id, [], None, "error", reason, invalid) for id in ids])
+
+    def _abort(self, session: _Session, ids: list[str]) -> None:
+        own = session.unfinished.intersection(ids)
+        session.unfinished.difference_update(own)
+        for holder in (self._engine, self._exporter, self._importer):
+            if holder and own:
+                holder.abort(own)
+
+    def _send(self, peer: bytes, message: Message, *payload: Any) -> bool:
+        return self._wire.send(peer, messages.encode(message), *payload)
 
     def _end(self, peer: bytes) -> None:
         if session := self._sessions.pop(peer, None):
-            session.abort(list(session.unfinished))
+            self._abort(session, list(session.unfinished))
+
+
+def _send_pages(session: _Session, id: str, keys: list[bytes], content: memoryview) -> None:
+    session.send(messages.Pages(id, keys), content)

@@ -1,0 +1,228 @@
+"""`Engine` over many workers: picks one to decode and one to prefill, and survives their loss.
+
+The router remembers each request's tokens. When a worker is lost, its requests go to another
+with those tokens, and continue exactly as they would have.
+"""
+
+import itertools
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from headrace.cluster.affinity import prefix_hashes
+from headrace.cluster.link import Link, check_unused
+from headrace.cluster.messages import Prefiller
+from headrace.cluster.roster import Member, Roster
+from headrace.contract.checks import check_request
+from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
+from headrace.contract.errors import EngineError, InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+WORKER_TIMEOUT_S = 5.0
+LEAST_SPLIT_TOKENS = 48
+_MISS_COST = 2  # of computing a token, beside carrying one in a running request
+_OUTPUT_GUESS = 256  # tokens
+_MOST_MOVES = 5  # with no token between them: the request itself may be what kills workers
+_CLOSED = "The engine is closed. Create a new one."
+
+
+@dataclass(eq=False)
+class _Flight:
+    request: Request
+    sink: Sink
+    alias: str
+    tokens: list[int] = field(default_factory=list)  # delivered so far
+    reported: bool = False  # whether its first delta has gone out
+    moves: int = 0
+    decoder: Member | None = None
+    decode_load: int = 0
+    prefiller: Member | None = None  # until the decoder's first delta
+    prefill_load: int = 0
+
+    def remainder(self) -> Request:
+        request = self.request
+        if not self.reported:
+            return replace(request, id=self.alias)
+        tokens, generated = request.token_ids + self.tokens, request.generated + len(self.tokens)
+        return replace(
+            request, id=self.alias, token_ids=tokens, generated=generated, prompt_logprobs=None
+        )
+
+    def end_prefill(self) -> None:
+        if self.prefiller:
+            self.prefiller.load -= self.prefill_load
+            self.prefiller = None
+
+    def land(self) -> None:
+        self.end_prefill()
+        if self.decoder:
+            self.decoder.load -= self.decode_load
+            self.decoder = None
+
+
+class Router:
+    def __init__(self, roster: Roster, least_split_tokens: int = LEAST_SPLIT_TOKENS) -> None:
+        """It can be described, and take requests, once `roster.ready` is set."""
+        self.roster, self._least_split_tokens = roster, least_split_tokens
+        self._lock = threading.RLock()
+        self._aliases = map(str, itertools.count())
+        self._by_id: dict[str, _Flight] = {}
+        self._by_alias: dict[str, _Flight] = {}
+        self._closed = False
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
+
+    def describe(self) -> EngineInfo:
+        if self.roster.model is None:
+            raise EngineError(self._no_worker())
+        return self.roster.model.info
+
+    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        for request in requests:
+            check_request(request, self.describe())
+        with self._lock:
+            check_unused(requests, self._by_id)
+            flights = [_Flight(request, sink, next(self._aliases)) for request in requests]
+            for flight in flights:
+                self._by_id[flight.request.id] = self._by_alias[flight.alias] = flight
+            try:
+                self._dispatch(flights)
+            except BaseException:
+                self.abort(request.id for request in requests)
+                raise
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        ids, by_link = list(request_ids), defaultdict[Link, list[str]](list)
+        with self._lock:
+            for flight in filter(None, map(self._by_id.get, ids)):
+                if flight.decoder:
+                    by_link[flight.decoder.link].append(flight.alias)
+                self._forget(flight)
+            for link, aliases in by_link.items():
+                link.abort(aliases)
+
+    def stats(self) -> EngineStats:
+        workers = [member.link.stats() for member in self.roster.live]
+        running = min(sum(stats.running for stats in workers), len(self._by_id))
+        return EngineStats(
+            running=running,
+            waiting=max(len(self._by_id) - running, 0),
+            pages_used=sum(stats.pages_used for stats in workers),
+            pages_cached=sum(stats.pages_cached for stats in workers),
+            pages_total=sum(stats.pages_total for stats in workers),
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            failure=None if workers else self._no_worker(),  # it clears when one returns
+            **self.roster.totals(),
+        )
+
+    def reset_cache(self) -> None:
+        with self._lock:
+            for member in self.roster.live:
+                member.prefixes.clear()
+                member.link.reset_cache()
+
+    def close(self) -> None:
+        self._closed = True
+        self.roster.close()
+
+    def _no_worker(self) -> str:
+        if self._closed:
+            return _CLOSED
+        return " ".join(["No worker is available. Start one.", *self.roster.complaints()])
+
+    def _dispatch(self, flights: list[_Flight]) -> None:
+        """Raises EngineError when no worker is left for some of them."""
+        while flights:
+            live = [member for member in self.roster.live if not member.link.failure]
+            if self._closed or not live:
+                raise EngineError(self._no_worker())
+            groups = defaultdict[tuple[Member, Member | None], list[Request]](list)
+            for flight in flights:
+                request = flight.remainder()
+                groups[self._place(flight, request, live), flight.prefiller].append(request)
+            flights = []
+            for (decoder, prefiller), requests in groups.items():
+                terms = (self.roster.timeout_s, self._least_split_tokens)
+                source = Prefiller(prefiller.address, *terms) if prefiller else None
+                try:
+                    decoder.link.submit(requests, self._on_deltas, source)
+                except EngineError:
+                    flights += [self._by_alias[request.id] for request in requests]
+            for flight in flights:
+                flight.land()
+
+    def _place(self, flight: _Flight, request: Request, live: list[Member]) -> Member:
+        hashes, length = prefix_hashes(request), len(request.token_ids)
+
+        def missing(member: Member) -> int:
+            return length - member.prefixes.known_tokens(hashes)
+
+        def cost(member: Member) -> int:
+            return _MISS_COST * missing(member) + member.load
+
+        prefillers = [member for member in live if "prefill" in member.roles]
+        decoders = [member for member in live if "decode" in member.roles]
+        decoder = min((decoders if request.max_tokens else prefillers) or live, key=cost)
+        output = min(request.max_tokens - request.generated, _OUTPUT_GUESS)
+        flight.decoder, flight.decode_load = decoder, length + output
+        decoder.load += flight.decode_load
+        # The decoder knows its cache better than we do, and skips a fetch that gains too little.
+        if prefillers and "prefill" not in decoder.roles and length >= self._least_split_tokens:
+            prefiller = flight.prefiller = min(prefillers, key=cost)
+            flight.prefill_load = _MISS_COST * min(missing(prefiller), missing(decoder))
+            prefiller.load += flight.prefill_load
+            prefiller.prefixes.add(hashes)
+        decoder.prefixes.add(hashes)
+        return decoder
+
+    def _forget(self, flight: _Flight) -> None:
+        flight.land()
+        del self._by_id[flight.request.id], self._by_alias[flight.alias]
+
+    def _on_deltas(self, deltas: list[Delta]) -> None:
+        """On a link's thread."""
+        by_sink, stranded = defaultdict[Sink, list[Delta]](list), []
+        with self._lock:
+            for delta in deltas:
+                if not (flight := self._by_alias.get(delta.id)):
+                    continue
+                if delta.error and not delta.invalid and flight.moves < _MOST_MOVES:
+                    flight.moves += 1
+                    flight.land()
+                    stranded.append(flight)
+                else:
+                    by_sink[flight.sink].append(self._record(flight, delta))
+            try:
+                self._dispatch(stranded)
+            except (EngineError, InvalidRequestError) as error:
+                self.abort(flight.request.id for flight in stranded)
+                for flight in stranded:
+                    delta = Delta(flight.request.id, [], finish_reason="error", error=str(error))
+                    by_sink[flight.sink].append(delta)
+        for sink, share in by_sink.items():
+            try:
+                sink(share)
+            except Exception:
+                logger.exception("A reader failed, so its requests are dropped.")
+                self.abort(delta.id for delta in share)
+
+    def _record(self, flight: _Flight, delta: Delta) -> Delta:
+        flight.end_prefill()
+        if flight.reported:
+            delta.cached_tokens, delta.queued_s = 0, 0.0
+        else:
+            self._prompt_tokens += flight.request.prompt_length
+            self._cached_tokens += delta.cached_tokens
+        flight.reported, flight.moves = True, 0
+        flight.tokens += delta.token_ids
+        self._generated_tokens += len(delta.token_ids)
+        if delta.finish_reason:
+            self._forget(flight)
+        delta.id = flight.request.id
+        return delta
