@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 from tests.support.models import GPT2, SMOLLM, save_tiny
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not os.environ.get("HEADRACE_TEST_GPU"):  # before anything imports Triton
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )

@@ -137,6 +137,7 @@ def test_attention_is_right_however_it_is_cut(backend, layer):
 
 
 def test_cache_saturates(backend):
-    x = np.array([[1, 1, 1e6]], np.float32)
-    got = apply(backend, x, lambda ops, rows: ops.attention(rows, Attention(1, 1, 1, 1.0)))
+    x, layer = np.array([[1, 1, 1e3]], np.float32), Attention(1, 1, 1, 1.0)
+    square = Linear(weight(np.diag(x[0])))
+    got = apply(backend, x, lambda ops, rows: ops.attention(ops.linear(rows, square), layer))
     assert 65000 < got[0, 0] < np.inf

@@ -65,10 +65,14 @@ def probabilities(logits, s):
         Sampling(repetition_penalty=1.3, frequency_penalty=0.4, presence_penalty=-0.7),
     ],
 )
-def test_draws_follow_the_distribution(sample, sampling):
-    counts = np.zeros(VOCAB)
-    for first in range(0, 4 * ROWS, ROWS):
-        logits, drawn = sample(sampling, range(first, first + ROWS))
+def test_draws_follow_the_distribution(backend, sample, sampling):
+    # The interpreter is slow. tests/cuda checks each of its draws exactly instead.
+    counts, (rounds, rows) = (
+        np.zeros(VOCAB),
+        (1, 16) if "interpreter" in backend.name else (4, ROWS),
+    )
+    for first in range(0, rounds * rows, rows):
+        logits, drawn = sample(sampling, range(first, first + rows))
         counts += np.bincount(drawn.tokens, minlength=VOCAB)
     expected = probabilities(logits, sampling) * counts.sum()
     assert not counts[expected == 0].any()

@@ -1,0 +1,113 @@
+"""Everything that differs between a GPU and Triton's interpreter, which stands in for one."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+
+from headrace.backends import host
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    model: str
+    capability: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # for one block of threads
+
+    @staticmethod
+    def find(index: int = 0) -> "Device":
+        if triton.knobs.runtime.interpret:
+            return Device(torch.device("cpu"), "interpreter", 90, 4, 227 << 10)
+        found = torch.cuda.get_device_properties(index)
+        return Device(
+            torch.device("cuda", index),
+            found.name,
+            10 * found.major + found.minor,
+            found.multi_processor_count,
+            found.shared_memory_per_block_optin,
+        )
+
+    @property
+    def real(self) -> bool:
+        return bool(self.place.type == "cuda")
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a kernel can start before the one ahead ends (programmatic dependent launch)."""
+        return self.capability >= 90
+
+    def current(self) -> contextlib.AbstractContextManager[Any]:
+        """Triton launches on the calling thread's current device."""
+        return torch.cuda.device(self.place) if self.real else contextlib.nullcontext()  # type: ignore[no-any-return]
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        if not self.real:
+            return (host.free_memory_bytes(),) * 2
+        self.release()
+        free, total = torch.cuda.mem_get_info(self.place)
+        return free, total
+
+    def release(self) -> None:
+        """Hand freed tensors back to the driver, which graphs and other programs draw on."""
+        if self.real:
+            torch.cuda.synchronize(self.place)
+            torch.cuda.empty_cache()
+
+    def upload(self, words: NDArray[np.int32], into: torch.Tensor) -> None:
+        """Queue a copy. PyTorch reuses pinned memory only once the copy from it is done."""
+        staged = torch.empty(len(words), dtype=torch.int32, pin_memory=self.real)
+        staged.numpy()[:] = words
+        into[: len(words)].copy_(staged, non_blocking=True)
+
+    def download(self, words: torch.Tensor) -> Callable[[], NDArray[np.int32]]:
+        """Queue a copy. The result waits for that copy alone, not for work queued after it."""
+        staged = torch.empty(len(words), dtype=torch.int32, pin_memory=self.real)
+        staged.copy_(words, non_blocking=True)
+        done = torch.cuda.current_stream(self.place).record_event() if self.real else None
+
+        def wait() -> NDArray[np.int32]:
+            if done is not None:
+                done.synchronize()
+            return np.asarray(staged.numpy())
+
+        return wait
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        """`run` as a graph. It must allocate nothing, and launch only kernels that are loaded."""
+        if not self.real:
+            return run
+        # Not `torch.cuda.graph`, which waits for the device and collects garbage every time.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._capture_stream):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        return graph.replay  # type: ignore[no-any-return]
+
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.place)
+
+
+class Memory:
+    """Allocates tensors and counts their bytes. On the meta device it only counts."""
+
+    def __init__(self, device: Device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.bytes = device, dtype, 0
+
+    def take(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Uninitialised, and of the model's 16-bit type unless `dtype` says otherwise."""
+        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self.device.place)
+        self.bytes += tensor.nbytes
+        return tensor

@@ -1,0 +1,57 @@
+"""A kernel with its arguments, and the step sizes that decide them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+
+class Bucket(NamedTuple):
+    """Steps that one graph serves. Kernels read the true sizes on the device and skip the rest."""
+
+    tokens: int
+    outputs: int
+    wide: bool  # attention has jobs for its wide tile
+    split: bool  # attention leaves parts to be folded
+
+
+class Launch:
+    def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        """`options` are the kernel's constants and Triton's own options."""
+        self.kernel, self.grid, self.arguments = kernel, grid, arguments
+        # The compiler may fuse a product and a sum in one variant of a kernel and not in another,
+        # which rounds differently. Kernels write `tl.fma` where they want it.
+        self.options = options | {
+            "enable_fp_fusion": False,
+            "launch_pdl": "PDL" in options and options["PDL"],
+        }
+
+    def __call__(self) -> None:
+        self.kernel[self.grid](*self.arguments, **self.options)
+
+    @property
+    def variant(self) -> Hashable:
+        """Equal for launches that share compiled code."""
+        return self.kernel.fn, *map(_kind, self.arguments), *self.options.items()
+
+    def compile(self) -> Any:
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)
+
+
+Op = Callable[[Bucket], Sequence[Callable[[], None]]]
+
+
+def _kind(argument: Any) -> Hashable:
+    if isinstance(argument, TensorDescriptor):
+        return argument.base.dtype, *argument.block_shape
+    return argument.dtype if isinstance(argument, torch.Tensor) else type(argument)
+
+
+def power_of_two(n: int) -> int:
+    """The least that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def blocks(n: int, size: int) -> int:
+    return -(-n // size)
