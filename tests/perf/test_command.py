@@ -199,7 +199,7 @@ def test_ctrl_c_keeps_and_reports_what_was_measured(serve, tmp_path, number):
         process.send_signal(number)
         printed, _ = process.communicate(timeout=60)
     assert process.returncode == 130
-    assert "1 requests in flight are left out" in printed
+    assert "leaves out 1 request in flight" in printed
     (summary,) = tmp_path.rglob("benchmark_summary.json")
     assert json.loads(summary.read_text())["Success Requests"] == 3
     assert list(tmp_path.rglob("perf_report.html"))

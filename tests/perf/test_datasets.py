@@ -77,6 +77,11 @@ def test_a_field_can_be_chosen(prompts):
         (lines("a"), {"min_prompt_length": 5}, "No prompt .* characters"),
         (lines("a"), {"dataset_args": {"feild": "x"}}, "unknown field `feild`.*takes field"),
         (lines("a"), {"multi_turn": True}, "line 1: --multi-turn needs"),
+        (
+            lines({"conversations": [{"from": "me", "value": "a"}]}),
+            {"dataset": "share_gpt"},
+            "'me'",
+        ),
         (lines({"id": 1}), {"dataset": "share_gpt"}, "line 1: a ShareGPT record"),
         (lines({"body": {"prompt": "a"}}), {"dataset": "workload_trace"}, "line 1: .*timestamp"),
     ],
@@ -96,7 +101,7 @@ def test_lengths_filter_in_tokens_given_a_tokenizer(prompts, tokenizer_path):
 
 
 def test_both_share_gpt_layouts(prompts, items):
-    said = [("gpt", "hello"), ("human", "a"), ("gpt", "b"), ("human", "c"), ("gpt", "d")]
+    said = [("gpt", "hello"), ("Human ", "a"), ("gpt", "b"), ("human", "c"), ("gpt", "d")]
     classic = {"conversations": [{"from": who, "value": text} for who, text in said]}
     paired = {"conversation": [{"human": "a", "assistant": "b"}, {"human": "c", "assistant": "d"}]}
     content = json.dumps([classic, {"conversations": []}, paired])

@@ -221,7 +221,7 @@ def test_a_stale_connection_is_retried_once_and_reported(serve, measure):
     server = serve(lambda call: DROP if len(server.calls) == 2 else answer(call))
     result = measure(server, number=3)
     assert result.metrics["Success Requests"] == 3
-    assert result.findings("resent")[0]["message"].startswith("1 requests")
+    assert result.findings("resent")[0]["message"].startswith("1 request met")
     hangs_up = serve(lambda _: DROP)
     assert measure(hangs_up, number=1).rows[0]["error_cause"] == "closed early"
     assert len(hangs_up.calls) == 2

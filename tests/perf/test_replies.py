@@ -91,6 +91,7 @@ def test_a_model_may_write_the_end_marker():
     ("last", "cause", "words"),
     [
         ({"error": {"message": "out of memory", "code": 500}}, "error frame", "out of memory"),
+        (usage(10**30, 1), "malformed reply", "prompt_tokens"),
         (delta("abort"), "error frame", "abort"),
         (delta(content="more"), "closed early", "end marker"),
         ('{"choices": [{"del', "malformed reply", "choices"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from headrace.perf.tables import number
 
 WIDTH, HEIGHT = 520, 280
-LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 16, 12, HEIGHT - 42
+LEFT, RIGHT, TOP, BOTTOM = 58, WIDTH - 26, 12, HEIGHT - 42
 
 Point = tuple[float | None, float | None, str]  # x, y, and what to call it
 

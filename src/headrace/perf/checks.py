@@ -44,13 +44,15 @@ def _failures(db: sqlite3.Connection, info: RunInfo, total: int) -> Iterator[Fin
     if not total:
         yield Finding("failures", True, "No request finished.")
     if info.warmup_failures:
-        yield Finding("warm-up", False, f"{info.warmup_failures} warm-up requests failed.")
+        yield Finding(
+            "warm-up", False, f"The warm-up had {_some(info.warmup_failures, 'failure')}."
+        )
     if info.resent:
         yield Finding(
             "resent",
             False,
-            f"{info.resent} requests met a kept-alive connection that closed without a reply, and "
-            "were sent once more on a new one. Their times include both tries.",
+            f"{_some(info.resent)} met a kept-alive connection that closed without a reply, and "
+            "went again on a new one. Times include both tries.",
         )
 
 
@@ -94,7 +96,7 @@ def _lengths(db: sqlite3.Connection) -> Iterator[Finding]:
         yield Finding(
             "prompt length",
             abs(got - asked) > 0.02 * asked,
-            f"{count} prompts were counted as {got:.1f} tokens on average, not the {asked:.1f} "
+            f"{_some(count, 'prompt')} had {got:.1f} tokens on average, not the {asked:.1f} "
             "asked for. Check that --tokenizer-path is the server's tokenizer.",
         )
     count, got, asked, by_server = differing(
@@ -107,7 +109,7 @@ def _lengths(db: sqlite3.Connection) -> Iterator[Finding]:
         yield Finding(
             "output length",
             bool(by_server),
-            f"{count} replies had {got:.1f} tokens on average, not the {asked:.1f} asked for. "
+            f"{_some(count)} got {got:.1f} tokens on average, not the {asked:.1f} asked for. "
             + (why if by_server else "Counting text again need not give the tokens generated."),
         )
     count, got, asked, _ = differing(
@@ -117,7 +119,7 @@ def _lengths(db: sqlite3.Connection) -> Iterator[Finding]:
         yield Finding(
             "output length",
             False,
-            f"{count} replies ended early, at {got:.1f} of {asked:.1f} tokens on average. For "
+            f"{_some(count)} ended early, at {got:.1f} of {asked:.1f} tokens on average. For "
             """fixed lengths, add --extra-args '{"ignore_eos": true}'.""",
         )
 
@@ -157,7 +159,7 @@ def _cache(db: sqlite3.Connection, info: RunInfo) -> Iterator[Finding]:
         yield Finding(
             "cache",
             False,
-            f"The dataset ran out, so {repeats} requests repeated an earlier prompt, which a "
+            f"The dataset ran out, so {_some(repeats)} repeated an earlier prompt, which a "
             "server may answer from its cache.",
         )
 
@@ -168,7 +170,7 @@ def _coverage(db: sqlite3.Connection, info: RunInfo, summary: dict[str, Any]) ->
         yield Finding(
             "interrupted",
             False,
-            f"The run was stopped early. {info.abandoned} requests in flight are left out, so "
+            f"The run was stopped early, which leaves out {_some(info.abandoned)} in flight: "
             "throughput reads low and the slowest replies may be missing.",
         )
     if successes and summary["Total Throughput (tok/s)"] is None:
@@ -190,5 +192,9 @@ def _coverage(db: sqlite3.Connection, info: RunInfo, summary: dict[str, Any]) ->
         yield Finding(
             "samples",
             False,
-            f"{successes} requests are too few for {', '.join(weak)}. A p99 needs at least 100.",
+            f"With {_some(successes)}, there are too few for {', '.join(weak)}. A p99 needs 100.",
         )
+
+
+def _some(count: int, noun: str = "request") -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

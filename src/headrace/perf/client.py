@@ -17,6 +17,7 @@ from headrace.perf.arguments import Arguments
 from headrace.perf.replies import Reply
 from headrace.perf.target import Target
 
+_ACCEPT_S = 0.0003
 _WATCH_S = 0.05
 _LINGER_S = 1.0  # for the response to end, once the API's end marker has come
 _MAX_HEAD_BYTES = 1 << 20
@@ -135,6 +136,8 @@ class Client:
                 self._idle.append(await self._connect())
 
         await asyncio.gather(*(one() for _ in range(count)))
+        # The kernel completes a handshake before the server has accepted the connection.
+        await asyncio.sleep(min(count * _ACCEPT_S, 0.25))
 
     async def send(self, reply: Reply, headers: dict[str, str]) -> None:
         """Send `reply.request` and fill in `reply`. Failures are recorded there, not raised."""

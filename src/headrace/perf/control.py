@@ -4,7 +4,9 @@ A blocked terminal then cannot stall a measurement, and a caller may have a loop
 """
 
 import asyncio
+import fcntl
 import gc
+import os
 import resource
 import signal
 import sys
@@ -67,9 +69,7 @@ def run_loop(
     work: Coroutine[Any, Any, T], stop: Stop, each_poll: Callable[[], None] = lambda: None
 ) -> T | None:
     """The result of `work`, or None if it was cancelled because `stop` was asked."""
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _make_room_for_sockets()
     loop = uvloop.new_event_loop()
     task = loop.create_task(work)
     gc.freeze()  # so that no collection walks the dataset while replies wait
@@ -87,6 +87,18 @@ def run_loop(
     finally:
         gc.unfreeze()
         loop.close()
+
+
+def _make_room_for_sockets() -> None:
+    """Raise the limit on open files, and have Linux grow its table of them now.
+
+    Left to grow during a run, that table stalls the loop for milliseconds at each doubling.
+    """
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with suppress(OSError), open(os.devnull) as file:
+        os.close(fcntl.fcntl(file, fcntl.F_DUPFD, min(most, 1 << 16) - 1))
 
 
 class Progress:

@@ -7,8 +7,11 @@ from msgspec import Struct
 from headrace.perf.apis import PROMPT_FIELDS, Messages, Prompt, is_token_ids, prompt_in
 from headrace.perf.arguments import Arguments
 
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant"}
-_ROLES |= dict.fromkeys(("bard", "bing", "bot", "model"), "assistant")
+_ROLES = {
+    "system": "system",
+    **dict.fromkeys(("human", "user", "observation", "tool"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "function_call"), "assistant"),
+}
 
 
 class Item(Struct):
@@ -28,7 +31,8 @@ def as_prompt(value: Any, any_body: bool = False) -> Prompt:
         if name is None and not any_body:
             raise ValueError(
                 f"this object has none of the fields {', '.join(PROMPT_FIELDS)}. Name the field "
-                """that holds the prompt with --dataset-args '{"field": "NAME"}'."""
+                """that holds the prompt with --dataset-args '{"field": "NAME"}', or choose """
+                "another --dataset, such as share_gpt."
             )
         if name is None:
             return value
@@ -62,7 +66,10 @@ def share_gpt_messages(record: Any) -> Messages:
             )
     if not all(isinstance(role, str) and isinstance(text, str) for role, text in said):
         raise ValueError('each ShareGPT turn needs text in "from" and "value".')
-    messages = [{"role": _ROLES.get(role, role), "content": text} for role, text in said if text]
+    said = [(role.strip().lower(), text) for role, text in said if text]
+    if unknown := {role for role, _ in said} - _ROLES.keys():
+        raise ValueError(f"the speaker {min(unknown)!r} is unknown. Use human, gpt or system.")
+    messages = [{"role": _ROLES[role], "content": text} for role, text in said]
     asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
     if not asked:
         return []

@@ -137,9 +137,11 @@ def _print_briefly(console: Console, run: Run) -> None:
 
 
 def _print_table(console: Console, table: tables.Table) -> None:
-    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, collapse_padding=True)
+    shown = rich.table.Table(box=rich.box.SIMPLE_HEAD, collapse_padding=True, show_edge=False)
     for index, heading in enumerate(table.headings):
-        shown.add_column(_text(heading), justify="right" if index else "left", overflow="fold")
+        whole = not index and all(len(row[0]) <= 26 for row in table.rows)  # a short label
+        side: Any = "right" if index else "left"
+        shown.add_column(_text(heading), justify=side, overflow="fold", no_wrap=whole)
     for row in table.rows:
         shown.add_row(*map(_text, row))
-    console.print(shown)
+    console.print("", shown, "")

@@ -184,7 +184,8 @@ def _output_asked(body: Body) -> tuple[int | None, bool]:
     """The most tokens in each sequence, and whether the body forbids stopping short of that."""
     if isinstance(body.get("parameters"), dict):
         body = body | body["parameters"]
-    limit = next((body[name] for name in LIMIT_FIELDS if isinstance(body.get(name), int)), None)
+    limits = (body.get(name) for name in LIMIT_FIELDS)
+    limit = next((value for value in limits if type(value) is int and 0 < value < 1 << 31), None)
     forced = body.get("ignore_eos") or limit in (body.get("min_tokens"), body.get("min_length"))
     may_stop = any(body.get(name) for name in ("stop", "stop_sequences", "stop_words"))
     return limit, bool(limit and forced and not may_stop)

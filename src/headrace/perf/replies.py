@@ -4,29 +4,34 @@ This runs between the reads that are being timed, so it decodes only the fields 
 """
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from headrace.perf.frames import Frames
 from headrace.perf.tokens import plain_text
 
 MAX_REPLY_BYTES = 256 << 20
 _ERROR_BYTES = 4096
+_Tokens = Annotated[int, Meta(ge=0, le=1 << 40)] | None
+
+
+class _Details(Struct, gc=False):
+    cached_tokens: _Tokens = None
 
 
 class Usage(Struct, gc=False):
     """Token counts under OpenAI's names, and under those of Responses and Anthropic."""
 
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: dict[str, Any] | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    input_tokens_details: dict[str, Any] | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    prompt_tokens: _Tokens = None
+    completion_tokens: _Tokens = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens: _Tokens = None
+    output_tokens: _Tokens = None
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: _Tokens = None
+    cache_creation_input_tokens: _Tokens = None
 
 
 class Reply:
@@ -105,8 +110,8 @@ class Reply:
     def _count(self, usage: Usage) -> None:
         prompt = usage.prompt_tokens if usage.input_tokens is None else usage.input_tokens
         output = usage.completion_tokens if usage.output_tokens is None else usage.output_tokens
-        details = usage.prompt_tokens_details or usage.input_tokens_details or {}
-        cached = details.get("cached_tokens", usage.cache_read_input_tokens)
+        details = usage.prompt_tokens_details or usage.input_tokens_details
+        cached = details.cached_tokens if details else usage.cache_read_input_tokens
         if usage.prompt_tokens is not None:
             self.prompt_tokens = usage.prompt_tokens
         elif prompt is not None:  # Anthropic leaves the cache's part out of input_tokens
@@ -114,7 +119,7 @@ class Reply:
             self.prompt_tokens = prompt + sum(from_cache)
         if output is not None:
             self.output_tokens = output
-        if isinstance(cached, int):
+        if cached is not None:
             self.cached_tokens = cached
 
     def _say(self, text: str, sequence: int = 0) -> None:

@@ -1,0 +1,102 @@
+"""Starts headrace and its peers on loopback, with settings that suit a workload."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import IO
+
+from benchmarks import peers
+
+HEADRACE = Path(sys.executable).with_name("headrace")
+NAMES = ("headrace", "llama-f16", "llama-q8_0", "llama-q4_0", "openvino-fp16", "openvino-int8")
+
+# Requests that run at once. Fewer than a workload's concurrency wins on `shared`, where each of
+# the first wave would otherwise compute the common prefix for itself.
+_LLAMA_SLOTS = {"single": 1, "chat": 16, "prefill": 1, "long": 4, "shared": 2, "json": 8}
+_OPENVINO_SEQUENCES = {"shared": (4, 8)}
+_OPENVINO_PROPERTIES = {  # the second wins on AVX2, and the first where there is bfloat16
+    "default properties": {},
+    "f16 cache, no dynamic quantization": {
+        "KV_CACHE_PRECISION": "f16",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+    },
+}
+_SLOT_TOKENS = 2304  # the longest request is 2048 in and 128 out
+_START_S = 600
+
+
+def commands(name: str, model: str, workload: str) -> dict[str, list[object]]:
+    """The settings worth trying, since the best depends on the CPU, each under a description.
+
+    Installs whatever is missing. A command has "{port}" where the port goes.
+    """
+    peer, _, precision = name.partition("-")
+    if peer == "headrace":
+        return {"defaults": [HEADRACE, "serve", model, "--port", "{port}"]}
+    if peer == "openvino":
+        script = Path(__file__).with_name("openvino_server.py")
+        start = [peers.openvino_python(), script, peers.openvino_model(model, precision), "{port}"]
+        return {
+            label + (f", {most} at once" if most else ""): [*start, most or 256, json.dumps(values)]
+            for label, values in _OPENVINO_PROPERTIES.items()
+            for most in _OPENVINO_SEQUENCES.get(workload, [None])
+        }
+    slots = _LLAMA_SLOTS[workload]
+    start = [
+        *(peers.llama_server(), "--model", peers.gguf(model, precision), "--alias", model),
+        *("--host", "127.0.0.1", "--port", "{port}", "--offline", "--threads", peers.cores()),
+        *("--no-kv-unified", "--cache-ram", 0),
+        *("--parallel", slots, "--ctx-size", slots * _SLOT_TOKENS),
+    ]
+    return {
+        f"flash attention {flash}, {slots} at once": [*start, "--flash-attn", flash]
+        for flash in ("on", "off")
+    }
+
+
+@contextmanager
+def process(argv: Sequence[object], output: IO[bytes] | int) -> Iterator[subprocess.Popen]:
+    words = [str(word) for word in argv]
+    with subprocess.Popen(words, stdout=output, stderr=output, env=peers.ENVIRONMENT) as child:
+        try:
+            yield child
+        finally:
+            child.terminate()
+            try:
+                child.wait(10)
+            except subprocess.TimeoutExpired:
+                child.kill()
+
+
+@contextmanager
+def running(argv: Sequence[object]) -> Iterator[str]:
+    """Yields the server's URL once it is ready, and stops it afterwards."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    argv = [port if word == "{port}" else word for word in argv]
+    with tempfile.TemporaryFile() as log, process(argv, log) as child:
+        deadline = time.monotonic() + _START_S
+        while not _is_ready(port):
+            if child.poll() is not None or time.monotonic() > deadline:
+                log.seek(0)
+                sys.exit(f"{argv[0]} did not start:\n{log.read()[-2000:].decode(errors='replace')}")
+            time.sleep(0.05)
+        yield f"http://127.0.0.1:{port}"
+
+
+def _is_ready(port: int) -> bool:
+    connection = HTTPConnection("127.0.0.1", port, timeout=5)
+    try:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()
