@@ -46,28 +46,15 @@ def assert_matches(folder, model=None, count=310, **arguments):
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("llama", {}),
+        *((family, {}) for family in TINY),
         ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
         ("llama", {"hidden_size": 64, "head_dim": 32}),  # M3
         ("llama", {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 80}),
         ("llama", {"tie_word_embeddings": True, "head_dim": 128, "rms_norm_eps": 0.01}),  # M2
-        ("mistral", {}),
-        ("qwen2", {}),
         ("qwen2", WINDOWS),
-        ("qwen3", {}),
-        ("phi3", {}),
-        ("smollm3", {}),
-        ("ernie4_5", {}),
         ("ernie4_5", {"use_bias": True}),
-        ("gemma3_text", {}),
-        ("mixtral", {}),
-        ("qwen3_moe", {}),
         ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
-        ("qwen3_5_text", {}),
-        ("qwen3_5_moe_text", {}),
-        ("gpt2", {}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "n_inner": 50, "n_head": 8}),
-        ("opt", {}),
         ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
     ],
 )

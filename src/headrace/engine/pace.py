@@ -16,6 +16,7 @@ class Pace:
     key_cost: float  # of attending to one earlier token
     output_cost: float  # of one row of logits
     unit_s: float | None = None
+    sparsity: float = 1.0  # the blocks' weights, over those that one token uses
     fixed_cost: float = 6.0  # what a step of streams takes beyond its rows: reading the weights
 
     def cost(self, start: int, stop: int, outputs: int) -> float:
@@ -26,6 +27,10 @@ class Pace:
         if self.unit_s is None:
             return _FIRST_BUDGET
         return STEP_S * (1 if streams_wait else _ALONE) / self.unit_s
+
+    def least_tokens(self, streams_wait: bool) -> int:
+        """Alone, a step takes enough tokens to keep the cores busy with the weights it reads."""
+        return LEAST_TOKENS if streams_wait else int(2 * LEAST_TOKENS * self.sparsity)
 
     def tokens_within(self, budget: float, start: int, scored: bool) -> int:
         """The inverse of `cost`."""

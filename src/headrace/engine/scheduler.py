@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from headrace.engine.cache import Cache, Prefix
-from headrace.engine.pace import LEAST_TOKENS, Pace
+from headrace.engine.pace import Pace
 from headrace.engine.sequence import Sequence
 
 
@@ -36,7 +36,7 @@ class _Room:
     tokens: int
     outputs: int
     cost: float
-    prompt_tokens: int = 0  # already taken
+    owed: int = 0  # prompt tokens that it takes whatever they cost
 
 
 class Scheduler:
@@ -88,6 +88,7 @@ class Scheduler:
         room = _Room(self.limits.tokens - len(chunks), self.limits.outputs - len(chunks), math.inf)
         if self.pace:
             room.cost = self.pace.budget(bool(chunks))
+            room.owed = self.pace.least_tokens(bool(chunks))
             room.cost -= sum(self.pace.cost(stop - 1, stop, 1) for _, stop, _ in chunks)
         admitting = True
         while True:
@@ -114,7 +115,7 @@ class Scheduler:
         count = room.tokens if room.outputs else 0
         if self.pace:
             affordable = self.pace.tokens_within(room.cost, start, scoring)
-            count = min(count, max(affordable, LEAST_TOKENS - room.prompt_tokens))
+            count = min(count, max(affordable, room.owed))
         return count
 
     def _cut(self, sequence: Sequence, room: _Room) -> Chunk | None:
@@ -128,7 +129,7 @@ class Scheduler:
         scored = range(unscored.start, min(unscored.stop, stop))
         outputs = len(scored) + (stop == len(sequence.tokens))
         room.tokens -= stop - start
-        room.prompt_tokens += stop - start
+        room.owed -= stop - start
         room.outputs -= outputs
         room.cost -= self.pace.cost(start, stop, outputs) if self.pace else 0
         return Chunk(sequence, stop, scored)

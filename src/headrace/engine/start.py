@@ -4,12 +4,14 @@ import hashlib
 import json
 import logging
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 
 from headrace.backends.backend import Backend, Capacity
 from headrace.backends.choice import open_backend
 from headrace.contract.engine import EngineInfo
 from headrace.contract.settings import EngineSettings
+from headrace.engine.ahead import AheadStepper
 from headrace.engine.cache import Cache, Layout
 from headrace.engine.local import LocalEngine
 from headrace.engine.pace import Pace
@@ -18,20 +20,29 @@ from headrace.engine.scheduler import Limits, Scheduler
 from headrace.engine.sizing import plan_capacity
 from headrace.engine.speculation import Speculator
 from headrace.engine.stepper import Stepper
-from headrace.models.checkpoint import open_checkpoint
+from headrace.models.checkpoint import Checkpoint, open_checkpoint
 from headrace.models.decoder import Decoder, count_parameters
+from headrace.models.sharding import shard
 
 logger = logging.getLogger(__name__)
 
 _ATTENTION_SLOWDOWN = 2.5  # of one multiply-add in attention, beside one in a matrix product
 
 
-def start_engine(settings: EngineSettings) -> LocalEngine:
+def start_engine(
+    settings: EngineSettings,
+    gpu: int = 0,
+    open_ranks: Callable[[Checkpoint], Backend] | None = None,
+) -> LocalEngine:
+    """With several ranks this is rank 0, and `open_ranks` gives the backend that leads them."""
     started = time.perf_counter()
     checkpoint = open_checkpoint(settings)
     opened = time.perf_counter()
-    stored_dtype = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
-    decoder, backend = checkpoint.decoder, open_backend(settings, stored_dtype)
+    decoder = shard(checkpoint.decoder, 0, settings.tensor_parallel_size)
+    if open_ranks:
+        backend = open_ranks(checkpoint)
+    else:
+        backend = open_backend(settings, checkpoint.stored_dtype, gpu)
     try:
         capacity, layout = plan_capacity(settings, decoder, backend)
         weights = backend.load(decoder.forward, capacity)
@@ -64,6 +75,7 @@ def _stepper(
     per_key = sum(2 * layer.heads * layer.head_dim for layer in decoder.attention_layers)
     pace = Pace(_ATTENTION_SLOWDOWN * per_key / unit, decoder.head.size / unit)
     pace.fixed_cost, paced = backend.defaults.step_cost, backend.defaults.paced
+    pace.sparsity += decoder.idle_parameters / unit
     paced = paced and settings.enable_chunked_prefill and not settings.max_num_batched_tokens
 
     pool, sharing = PagePool(capacity.pages), settings.enable_prefix_caching
@@ -76,4 +88,5 @@ def _stepper(
     if settings.speculation and not decoder.recurrent_layers:  # their state cannot be rolled back
         # With experts, a drafted row may bring in weights that no other row needs.
         speculator = Speculator(scheduler, pace, 0.7 if decoder.idle_parameters else 0.15)
-    return Stepper(backend, scheduler, pace, speculator)
+    kind = AheadStepper if backend.defaults.overlaps else Stepper
+    return kind(backend, scheduler, pace, speculator)

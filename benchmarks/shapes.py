@@ -1,0 +1,72 @@
+"""Large shapes on random weights, beside the machine's limits: python -m benchmarks.shapes KIND"""
+
+import argparse
+import json
+import random
+import resource
+import tempfile
+import time
+from pathlib import Path
+
+from headrace import LLM, SamplingParams
+from headrace.contract.settings import parse_settings
+from headrace.models.checkpoint import open_checkpoint
+from headrace.models.decoder import count_parameters
+
+_QWEN3 = {"vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "rope_theta": 1e6}
+SHAPES = {
+    # Qwen3-4B.
+    "dense": _QWEN3
+    | {"model_type": "qwen3", "hidden_size": 2560, "intermediate_size": 9728}
+    | {"num_hidden_layers": 36, "num_key_value_heads": 8, "tie_word_embeddings": True},
+    # Qwen3-30B-A3B, with 8 of its 48 layers so that it fits in 16 GB.
+    "experts": _QWEN3
+    | {"model_type": "qwen3_moe", "hidden_size": 2048, "intermediate_size": 6144}
+    | {"num_hidden_layers": 8, "num_key_value_heads": 4, "norm_topk_prob": True}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    # Qwen3.5-4B.
+    "hybrid": {"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 2560}
+    | {"intermediate_size": 9216, "num_hidden_layers": 32, "num_attention_heads": 16}
+    | {"num_key_value_heads": 4, "tie_word_embeddings": True},
+}
+PROMPT_TOKENS, OUTPUT_TOKENS = 512, 24
+
+
+def seconds(llm, prompt_tokens, output_tokens):
+    """To the first token, and for each one after it."""
+    prompt = random.choices(range(llm.frontend.info.vocab_size), k=prompt_tokens)
+    params = SamplingParams(max_tokens=output_tokens, ignore_eos=True)
+    times = [time.perf_counter(), *(time.perf_counter() for _ in llm.stream(prompt, params))]
+    return times[1] - times[0], (times[-1] - times[1]) / max(output_tokens - 1, 1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=SHAPES)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[parser.parse_args().kind]))
+        arguments = {"load_format": "dummy", "skip_tokenizer_init": True, "speculation": False}
+        decoder = open_checkpoint(parse_settings({"model": folder} | arguments)).decoder
+        started = time.perf_counter()
+        with LLM(folder, **arguments) as llm:
+            load_s = time.perf_counter() - started
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            _, token_s = seconds(llm, 64, OUTPUT_TOKENS)
+            prefill_s, _ = seconds(llm, PROMPT_TOKENS, 1)
+
+    from benchmarks import limits
+
+    size, active = (
+        2 * decoder.parameters,
+        count_parameters(decoder.blocks) - decoder.idle_parameters,
+    )
+    read, rate = 2 * (active + decoder.head.size) / token_s, 2 * active * PROMPT_TOKENS / prefill_s
+    bandwidth, peak_rate = limits.read_bytes_per_s(), limits.product_ops_per_s()
+    print(f"load: {load_s:.1f} s, peak {peak / 1e9:.2f} GB for {size / 1e9:.2f} GB of weights")
+    print(f"decode: {1 / token_s:.1f} tok/s, {read / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s")
+    share = f"{rate / peak_rate:.0%} of {peak_rate / 1e9:.0f} GOP/s"
+    print(f"prefill: {PROMPT_TOKENS / prefill_s:.0f} tok/s, {share}")
+
+
+if __name__ == "__main__":
+    main()
