@@ -24,13 +24,18 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     read: Callable[[], NDArray[Any]]  # in bfloat16, float16 or float32
+    # Does `along` without reading the rest, where the source allows that.
+    cut: "Callable[[int, int, int], Weight] | None" = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def transposed(self) -> "Weight":
-        return Weight(self.name, self.shape[::-1], lambda: self.read().T)
+        def cut(axis: int, start: int, stop: int) -> Weight:
+            return self.along(len(self.shape) - 1 - axis, start, stop).transposed()
+
+        return Weight(self.name, self.shape[::-1], lambda: self.read().T, cut)
 
     def map(self, change: Callable[[NDArray[np.float32]], NDArray[Any]]) -> "Weight":
         """An elementwise change, made in float32."""
@@ -43,7 +48,14 @@ class Weight:
         return Weight(self.name, (len(rows), *self.shape[1:]), lambda: self.read()[rows])
 
     def rows(self, start: int, stop: int) -> "Weight":
-        return Weight(self.name, (stop - start, *self.shape[1:]), lambda: self.read()[start:stop])
+        return self.along(0, start, stop)
+
+    def along(self, axis: int, start: int, stop: int) -> "Weight":
+        if self.cut:
+            return self.cut(axis, start, stop)
+        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
+        index = (*[slice(None)] * axis, slice(start, stop))
+        return Weight(self.name, shape, lambda: self.read()[index])
 
     @staticmethod
     def stack(*parts: "Weight") -> "Weight":
@@ -56,8 +68,18 @@ class Weight:
             mixed = len({array.dtype for array in arrays}) > 1
             return np.concatenate([a.astype(np.float32) for a in arrays] if mixed else arrays)
 
+        def cut(axis: int, start: int, stop: int) -> Weight:
+            if axis:
+                return Weight.stack(*(part.along(axis, start, stop) for part in parts))
+            pieces = []
+            for part in parts:
+                if max(start, 0) < min(stop, length := part.shape[0]):
+                    pieces.append(part.rows(max(start, 0), min(stop, length)))
+                start, stop = start - length, stop - length
+            return Weight.stack(*pieces)
+
         shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-        return Weight(" + ".join(part.name for part in parts), shape, read)
+        return Weight(" + ".join(part.name for part in parts), shape, read, cut)
 
 
 @dataclass(frozen=True)
@@ -78,6 +100,7 @@ class Linear:
     bias: Weight | None = None
     activation: Activation | None = None
     gated: bool = False
+    head: bool = False  # it makes the logits
 
 
 @dataclass(frozen=True)
@@ -174,3 +197,9 @@ class Ops(Protocol[Rows]):
 
     def outputs(self, x: Rows) -> Rows:
         """Only the rows whose logits the step needs."""
+
+    def sum_ranks(self, x: Rows) -> Rows:
+        """Every rank's `x`, added in rank order. The result may overwrite `x`."""
+
+    def join_ranks(self, x: Rows, widths: tuple[int, ...]) -> Rows:
+        """Every rank's `x` side by side, where rank r has `widths[r]` columns."""

@@ -5,7 +5,7 @@ import sys
 import typer
 
 import headrace
-from headrace.cli import chat, perf, serve
+from headrace.cli import chat, connect, perf, serve
 from headrace.contract.errors import HeadraceError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("serve")(serve.serve)
+app.command("connect")(connect.connect)
 app.command("chat")(chat.chat)
 app.command("perf", context_settings=perf.PASS_THROUGH)(perf.perf)
 

@@ -4,8 +4,10 @@ from typing import Annotated
 
 import typer
 
+from headrace.cli.connect import ClusterSecret
 from headrace.cli.engine_flags import with_engine_flags
 from headrace.cli.server_flags import with_server_flags
+from headrace.contract.errors import SettingsError
 from headrace.contract.settings import EngineSettings
 from headrace.server.options import ServerOptions
 
@@ -18,9 +20,21 @@ def serve(
     enable_auto_tool_choice: Annotated[
         bool, typer.Option("--enable-auto-tool-choice", help="Tool calls are always available.")
     ] = False,
+    zmq_server_port: Annotated[
+        int | None,
+        typer.Option(min=0, max=65535, help="Also be a worker for `headrace connect`, on --host."),
+    ] = None,
+    cluster_secret: ClusterSecret = None,
 ) -> None:
     """Serve MODEL to OpenAI, Anthropic and Triton clients."""
-    from headrace.cluster.process import start_engine_process
+    from headrace.cluster.address import Address
+    from headrace.cluster.start import start_processes
     from headrace.server.run import serve_http
 
-    serve_http(lambda: start_engine_process(settings), options, settings)
+    listen = None if zmq_server_port is None else Address(options.host, zmq_server_port)
+    if listen and options.api_keys and not cluster_secret:
+        raise SettingsError(
+            "--zmq-server-port would let local users past --api-key. Set HEADRACE_CLUSTER_SECRET "
+            "as well, to the same value for the router and every worker."
+        )
+    serve_http(lambda: start_processes(settings, listen, cluster_secret), options, settings)

@@ -15,6 +15,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import cache
 from typing import Any, NoReturn, TypeVar
 
 import msgspec
@@ -51,7 +52,7 @@ class Child:
         self.name = name
         self.started: Future[str] = Future()  # what the child's `start` returned or raised
         self.ended: Future[str] = Future()  # why
-        self._parent = os.getpid()
+        self._parent, self._last_words = os.getpid(), ""
         spawned: Future[subprocess.Popen[bytes]] = Future()
         arguments = (module, msgspec.json.encode(job), spawned)
         threading.Thread(
@@ -99,7 +100,7 @@ class Child:
                     if line.endswith(b"\n"):
                         self._hear(_read_line(line))
                 process.wait()
-        reason = f"{self.name} {_cause_of_death(process.wait())}"
+        reason = self._last_words or f"{self.name} {_cause_of_death(process.wait())}"
         if not self.started.done():
             self.started.set_exception(EngineError(reason))
         self.ended.set_result(reason)
@@ -110,8 +111,15 @@ class Child:
                 logging.getLogger(logger).log(level, "%s", text)
             case _Ready(result):
                 self.started.set_result(result)
+            case _Failed(_, text) if self.started.done():
+                self._last_words = self._last_words or text
             case _Failed(kind, text):
-                self.started.set_exception(getattr(errors, kind, EngineError)(text))
+                self.started.set_exception(error_of_kind(kind, text))
+
+
+def error_of_kind(kind: str, text: str) -> HeadraceError:
+    error: HeadraceError = getattr(errors, kind, EngineError)(text)
+    return error
 
 
 def _cause_of_death(status: int) -> str:
@@ -136,6 +144,19 @@ class _ToParent(logging.Handler):
         self._pipe.flush()
 
 
+@cache
+def _parent() -> _ToParent:
+    return _ToParent(int(sys.argv[1]))
+
+
+def give_up(error: HeadraceError) -> NoReturn:
+    """End this child process at once, and tell the parent why."""
+    try:
+        _parent().say(_Failed(type(error).__name__, _printable(error)))
+    finally:
+        os._exit(1)
+
+
 def _printable(text: object) -> str:
     return str(text).encode(errors="backslashreplace").decode()
 
@@ -145,7 +166,7 @@ def run_as_child(kind: type[Job], start: Callable[[Job], str]) -> NoReturn:
     if sys.platform == "linux":  # this works even when the child is stopped or stuck
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
-    parent, log = _ToParent(int(sys.argv[1])), logging.getLogger("headrace")
+    parent, log = _parent(), logging.getLogger("headrace")
     log.addHandler(parent)
     log.setLevel(int(sys.argv[2]))
     log.propagate = False
@@ -156,10 +177,10 @@ def run_as_child(kind: type[Job], start: Callable[[Job], str]) -> NoReturn:
     try:
         parent.say(_Ready(start(msgspec.json.decode(line, type=kind))))
     except HeadraceError as error:
-        parent.say(_Failed(type(error).__name__, _printable(error)))
+        give_up(error)
     except BaseException as error:
         log.exception("Starting failed.")
-        parent.say(_Failed("EngineError", _printable(f"Starting failed: {error!r}")))
+        give_up(EngineError(f"Starting failed: {error!r}"))
     lifeline.join()
     os._exit(0)
 

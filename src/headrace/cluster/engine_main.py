@@ -1,8 +1,9 @@
 """What an engine's child process runs."""
 
 from headrace.cluster.address import Address
-from headrace.cluster.child import run_as_child
-from headrace.cluster.process import EngineJob
+from headrace.cluster.child import give_up, run_as_child
+from headrace.cluster.jobs import EngineJob
+from headrace.cluster.leader import Leader
 from headrace.cluster.transfer import Exporter, Importer
 from headrace.cluster.transport import ZmqTransport
 from headrace.cluster.worker import Worker
@@ -13,8 +14,10 @@ from headrace.engine.local import LocalEngine
 
 def start(job: EngineJob) -> str:
     """Returns the address at which routers can reach the engine, if they are to."""
-    engine = start_engine(job.settings)
-    Worker(engine, job.settings, job.path)
+    ranks = Leader(job.settings, job.team, job.gpu, give_up).open if job.team else None
+    engine = start_engine(job.settings, job.gpu, ranks)
+    if job.path:
+        Worker(engine, job.settings, job.path)
     if job.listen is None:
         return ""
     return str(open_worker(engine, job.settings, job.listen, job.secret).endpoint)

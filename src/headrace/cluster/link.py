@@ -209,7 +209,7 @@ class Link:
         self._steps_at_tick = stats.steps
         if self._silent_s >= self._timeout_s:
             self.fail(f"{self.name} has not answered for {self._timeout_s:g} s. Is it running?")
-        elif self.welcome and self._stuck_s >= self.welcome.settings.engine_timeout:
+        elif self.welcome and self._stuck_s >= self.welcome.step_timeout_s:
             self.fail(
                 f"{self.name} has been in one step for {self._stuck_s:g} s. Restart it, with a "
                 "higher engine_timeout if its steps are meant to take so long."

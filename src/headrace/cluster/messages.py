@@ -5,7 +5,6 @@ from msgspec import Struct
 
 from headrace.cluster.address import Address
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request
-from headrace.contract.settings import EngineSettings
 
 MAX_FRAME_BYTES = 1 << 30  # a peer that announces more is disconnected
 
@@ -55,8 +54,8 @@ class ResetCache(Message):
 
 class Welcome(Message):
     info: EngineInfo
-    settings: EngineSettings
     stats: EngineStats
+    step_timeout_s: float
 
 
 class Report(Message):

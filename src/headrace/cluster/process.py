@@ -6,11 +6,13 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace.cluster.address import Address
 from headrace.cluster.child import Child
+from headrace.cluster.jobs import EngineJob
 from headrace.cluster.link import Link
+from headrace.cluster.replica import ENGINE_NAME, LocalSite, Replica, share_of_this_machine
 from headrace.cluster.sockets import check_secret
 from headrace.contract.engine import EngineInfo, EngineStats, Request, Sink
 from headrace.contract.errors import SettingsError
@@ -18,38 +20,37 @@ from headrace.contract.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
-_NAME = "The engine's process"
 _DYING_S = 0.3  # between a process closing its sockets and our learning why
 _MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 100
 
 
-class EngineJob(Struct):
-    settings: EngineSettings
-    path: str  # of the socket for the parent
-    listen: Address | None
-    secret: str | None
-
-
 class EngineProcess:
-    def __init__(self, job: EngineJob) -> None:
-        self._closing = False
-        self._child = Child("headrace.cluster.engine_main", job, _NAME)
-        self.pid = self._child.pid
+    def __init__(self, job: EngineJob, path: str) -> None:
+        self._closing, ranks = False, job.settings.tensor_parallel_size
+        self.replica = Replica()
         with ExitStack() as undo:
-            undo.callback(self._child.kill)
-            address = self._child.started.result()
-            self.address = Address.parse(address) if address else None  # for routers
+            undo.callback(self.replica.kill)
+            sites = [LocalSite(gpu) for gpu in range(ranks)]
+            self.address = self.replica.start(replace(job, path=path), sites)  # for routers
             self._link = Link(
-                job.path,
-                _NAME,
+                path,
+                "Rank 0" if ranks > 1 else ENGINE_NAME,
                 job.settings.engine_timeout,
                 on_change=self._on_change,
                 explain_loss=self._cause_of_death,
             )
             undo.callback(self.close)
-            self._child.ended.add_done_callback(lambda ended: self._link.fail(ended.result()))
+            self.replica.ended.add_done_callback(lambda ended: self._link.fail(ended.result()))
             self._link.wait()
             undo.pop_all()
+        if self.address:
+            logger.info("Routers can reach this worker at %s.", self.address)
+
+    @property
+    def pid(self) -> int:
+        leader = self.replica.processes[-1]
+        assert isinstance(leader, Child)
+        return leader.pid
 
     def describe(self) -> EngineInfo:
         return self._link.describe()
@@ -69,16 +70,16 @@ class EngineProcess:
     def close(self) -> None:
         self._closing = True
         self._link.close()
-        self._child.kill()
+        self.replica.kill()
 
     def _on_change(self, link: Link) -> None:
         if link.failure and not self._closing:
             logger.error("%s", link.failure)
-            self._child.kill()
+            self.replica.kill()
 
     def _cause_of_death(self) -> str | None:
         try:
-            return self._child.ended.result(_DYING_S)
+            return self.replica.ended.result(_DYING_S)
         except TimeoutError:
             return None
 
@@ -96,7 +97,8 @@ def start_engine_process(
             raise SettingsError(
                 "A worker hands prompts over through the prefix cache. Leave it enabled."
             )
+    settings = share_of_this_machine(settings, settings.tensor_parallel_size)
     # Only our user can enter the folder, and nobody can connect once it is gone.
     short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_BYTES
     with tempfile.TemporaryDirectory(prefix="headrace-", dir=None if short else "/tmp") as folder:
-        return EngineProcess(EngineJob(settings, f"{folder}/engine", listen, secret))
+        return EngineProcess(EngineJob(settings, listen=listen, secret=secret), f"{folder}/engine")

@@ -4,12 +4,13 @@ import logging
 import threading
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Literal
 
 from headrace.cluster.address import Address
 from headrace.cluster.affinity import RecentPrefixes
 from headrace.cluster.link import Link
-from headrace.cluster.messages import Welcome
+from headrace.contract.engine import EngineInfo
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +33,9 @@ _MUST_MATCH = {
     "eos_token_ids": "end-of-sequence tokens",
     "generation_defaults": "sampling defaults",
     "tokenizer": "tokenizer or chat template",
+    "settings.served_model_name": "served_model_name",
+    "settings.reasoning_parser": "reasoning_parser",
+    "settings.tool_call_parser": "tool_call_parser",
 }
 
 
@@ -49,7 +53,7 @@ class Member:
 class Roster:
     def __init__(self, secret: str | None, timeout_s: float) -> None:
         self.timeout_s, self._secret = timeout_s, secret
-        self.model: Welcome | None = None  # the first worker's, which all others must match
+        self.model: EngineInfo | None = None  # the first worker's, which all others must match
         self.ready = threading.Event()  # set with `model`
         self.live: tuple[Member, ...] = ()
         self._lock = threading.RLock()
@@ -109,7 +113,7 @@ class Roster:
 
     def _mismatch(self, link: Link) -> str | None:
         for name, meaning in _MUST_MATCH.items():
-            if self.model and getattr(link.describe(), name) != getattr(self.model.info, name):
+            if self.model and attrgetter(name)(link.describe()) != attrgetter(name)(self.model):
                 return (
                     f"{link.name} is refused: it differs from the first worker in its {meaning}. "
                     "Start every worker alike, or restart the router to change model."
@@ -121,7 +125,7 @@ class Roster:
         member.prefixes = RecentPrefixes(stats.pages_total * _PAGE_TOKENS)
         self._at_joining[member] = {name: getattr(stats, name) for name in TOTALS}
         self._complaints.pop(member.address, None)
-        self.model = self.model or member.link.welcome
+        self.model = self.model or member.link.describe()
         self.live += (member,)
         self.ready.set()
         logger.info("%s has joined, for %s.", member.link.name, " and ".join(sorted(member.roles)))

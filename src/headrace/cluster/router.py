@@ -23,7 +23,6 @@ from headrace.contract.errors import EngineError, InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
-WORKER_TIMEOUT_S = 5.0
 LEAST_SPLIT_TOKENS = 48
 _MISS_COST = 2  # of computing a token, beside carrying one in a running request
 _OUTPUT_GUESS = 256  # tokens
@@ -79,11 +78,13 @@ class Router:
     def describe(self) -> EngineInfo:
         if self.roster.model is None:
             raise EngineError(self._no_worker())
-        return self.roster.model.info
+        seats = sum(m.link.describe().max_num_seqs for m in self.roster.live if "decode" in m.roles)
+        return replace(self.roster.model, max_num_seqs=seats or self.roster.model.max_num_seqs)
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        info = self.describe()
         for request in requests:
-            check_request(request, self.describe())
+            check_request(request, info)
         with self._lock:
             check_unused(requests, self._by_id)
             flights = [_Flight(request, sink, next(self._aliases)) for request in requests]

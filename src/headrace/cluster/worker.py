@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import zmq
+from msgspec.structs import replace
 
 import headrace
 from headrace.cluster import messages, sockets
@@ -113,8 +114,9 @@ class Worker:
             self._send(peer, Goodbye(reason))
         elif peer not in self._sessions:
             engine = self._engine
+            info = replace(engine.describe(), settings=self._settings)
             self._sessions[peer] = _Session(engine, partial(self._send, peer), hello.lease_s)
-            self._send(peer, Welcome(engine.describe(), self._settings, engine.stats()))
+            self._send(peer, Welcome(info, engine.stats(), self._settings.engine_timeout))
 
     def _obey(self, session: _Session, message: Message) -> None:
         exporter, importer, engine = self._exporter, self._importer, self._engine

@@ -9,6 +9,8 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+from headrace.contract.settings import EngineSettings
+
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -109,6 +111,7 @@ class EngineInfo(Struct, frozen=True):
     tokenizer: TokenizerFiles | None  # None with `skip_tokenizer_init`
     # Equal for engines that give the same answers: weights, precision, backend, version, ranks.
     fingerprint: str
+    settings: EngineSettings | None = None  # a worker's, for front ends that have none of their own
 
 
 class EngineStats(Struct, frozen=True):

@@ -28,6 +28,10 @@ class Checkpoint:
     eos_token_ids: tuple[int, ...]
     generation_defaults: dict[str, Any]
 
+    @property
+    def stored_dtype(self) -> object:
+        return self.config.get("dtype") or self.config.get("torch_dtype")
+
 
 class _Ending(Struct):
     eos_token_id: int | list[int] | None = None

@@ -37,6 +37,7 @@ class Block:
     mixer: Mixer
     feed_forward: FeedForward
     norms_follow: bool = False  # each norm comes after its residual sum, not before its branch
+    sharded: bool = False  # each branch gives one rank's term of a sum
 
     def forward(self, ops: Ops[Rows], x: Rows, last: bool) -> Rows:
         """Later tokens read only a layer's state, so the last block finishes the outputs only."""
@@ -56,7 +57,7 @@ class Block:
         x = ops.outputs(x) if last else x
         if mixer.gate:
             mixed = ops.gate(mixed, ops.linear(x, mixer.gate, norm=norm))
-        return _join(ops, x, mixer.out_norm, partial(ops.linear, mixed, mixer.out))
+        return self._join(ops, x, mixer.out_norm, partial(ops.linear, mixed, mixer.out))
 
     def _feed(self, ops: Ops[Rows], x: Rows, norm: Norm | None) -> Rows:
         layer, inputs = self.feed_forward, x
@@ -74,14 +75,16 @@ class Block:
             assert residual is not None
             return residual
 
-        return _join(ops, x, layer.out_norm, branch)
+        return self._join(ops, x, layer.out_norm, branch)
 
-
-def _join(ops: Ops[Rows], x: Rows, norm: Norm | None, branch: Callable[..., Rows]) -> Rows:
-    """Add a branch to the residual stream `x`."""
-    if norm:
-        return ops.add(ops.normalize(branch(residual=None), norm), x)
-    return branch(residual=x)
+    def _join(
+        self, ops: Ops[Rows], x: Rows, norm: Norm | None, branch: Callable[..., Rows]
+    ) -> Rows:
+        """Add a branch to the residual stream `x`."""
+        if not (norm or self.sharded):
+            return branch(residual=x)
+        result = ops.sum_ranks(branch(residual=None)) if self.sharded else branch(residual=None)
+        return ops.add(ops.normalize(result, norm) if norm else result, x)
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,9 @@ class Decoder:
     # Between an embedding and blocks of different widths:
     widen: Linear | None = None
     narrow: Linear | None = None
+    # When sharded, how many of the embedding's columns and of the head's rows each rank has:
+    embedding_shares: tuple[int, ...] = ()
+    head_shares: tuple[int, ...] = ()
 
     @property
     def vocab_size(self) -> int:
@@ -121,15 +127,19 @@ class Decoder:
     def forward(self, ops: Ops[Rows]) -> Rows:
         """The logits of the step's outputs."""
         x = ops.embed(self.embedding)
+        if self.embedding_shares:
+            x = ops.join_ranks(x, self.embedding_shares)
         if self.widen:
             x = ops.linear(x, self.widen)
         if self.positions:
             x = ops.add_positions(x, self.positions)
         for block in self.blocks:
             x = block.forward(ops, x, last=block is self.blocks[-1])
+        norm = self.norm
         if self.narrow:
-            return ops.linear(ops.linear(x, self.narrow, norm=self.norm), Linear(self.head))
-        return ops.linear(x, Linear(self.head), norm=self.norm)
+            x, norm = ops.linear(x, self.narrow, norm=norm), None
+        logits = ops.linear(x, Linear(self.head, head=True), norm=norm)
+        return ops.join_ranks(logits, self.head_shares) if self.head_shares else logits
 
 
 def count_parameters(part: Any) -> int:

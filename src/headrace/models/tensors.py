@@ -1,8 +1,9 @@
 """A checkpoint's tensors, by name. None is read until a backend converts it."""
 
+import json
 import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +17,14 @@ from headrace.contract.errors import ModelError
 from headrace.contract.jsonfile import read_json
 from headrace.models.hub import Source
 
+_NUMPY_TYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
 _FLOATS = {"BF16", "F16", "F32", "torch.bfloat16", "torch.float16", "torch.float32"}
 
 
 class Stored(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
-    read: Callable[..., NDArray[Any]]  # the tensor, or with an index one of its slices
+    read: Callable[..., NDArray[Any]]  # the tensor, or with indices a part of it
 
 
 class Tensors:
@@ -53,12 +55,21 @@ class Tensors:
                 f"The tensor {name} has shape {stored.shape}, but config.json implies {shape}. "
                 "Check that config.json belongs to these weights."
             )
-        return Weight(name, shape, stored.read)
+        return _stored_weight(name, shape, stored.read)
 
     def get_each(self, name: str, count: int, *shape: int) -> tuple[Weight, ...]:
         """The `count` tensors that one stored tensor stacks."""
         self.get(name, count, *shape)
-        return tuple(Weight(name, shape, partial(self._stored[name].read, i)) for i in range(count))
+        read = self._stored[name].read
+        return tuple(_stored_weight(name, shape, partial(read, i)) for i in range(count))
+
+
+def _stored_weight(name: str, shape: tuple[int, ...], read: Callable[..., NDArray[Any]]) -> Weight:
+    def cut(axis: int, start: int, stop: int) -> Weight:
+        part = (*shape[:axis], stop - start, *shape[axis + 1 :])
+        return Weight(name, part, partial(read, *[slice(None)] * axis, slice(start, stop)))
+
+    return Weight(name, shape, read, cut)
 
 
 class RandomTensors(Tensors):
@@ -109,10 +120,21 @@ def _damaged(path: Path, error: Exception) -> ModelError:
 
 
 def _list_safetensors(path: Path) -> dict[str, Stored]:
-    def read(name: str, index: int | None = None) -> NDArray[Any]:
+    @cache
+    def header() -> tuple[int, dict[str, Any]]:
+        with path.open("rb") as stream:
+            length = int.from_bytes(stream.read(8), "little")
+            return 8 + length, json.loads(stream.read(length))
+
+    def read(name: str, *index: int | slice) -> NDArray[Any]:
         try:
-            return np.asarray(file.get_tensor(name) if index is None else views[name][index])
-        except (SafetensorError, OSError) as error:
+            if not index:
+                return np.asarray(file.get_tensor(name))
+            # With pread, the library would read the whole tensor for each part of it.
+            start, entry = header()[0], header()[1][name]
+            dtype, offset = _NUMPY_TYPES[entry["dtype"]], start + entry["data_offsets"][0]
+            return np.array(np.memmap(path, dtype, "r", offset, tuple(entry["shape"]))[index])
+        except (SafetensorError, OSError, ValueError) as error:
             raise _damaged(path, error) from None
 
     try:
@@ -138,8 +160,8 @@ def _list_torch(path: Path) -> dict[str, Stored]:
             "torch`, or use a checkpoint in safetensors."
         ) from None
 
-    def read(tensor: Any, index: int | None = None) -> Any:
-        tensor = tensor if index is None else tensor[index]
+    def read(tensor: Any, *index: int | slice) -> Any:
+        tensor = tensor[index]
         if tensor.dtype == torch.bfloat16:
             return np.asarray(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
         return np.asarray(tensor.detach())

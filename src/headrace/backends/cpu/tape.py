@@ -6,6 +6,7 @@ when all threads have arrived, so a thread that loses its core holds nobody up f
 """
 
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -53,6 +54,7 @@ class Tape:
     def __init__(self) -> None:
         self.scratch_bytes = 0
         self._calls: list[list[int]] = []
+        self._splits: list[tuple[int, Callable[[], None]]] = []
         self._alive: list[Any] = []  # what the recorded addresses point into
 
     def record(
@@ -90,9 +92,22 @@ class Tape:
         self._alive.append((items, arguments))
         self.scratch_bytes = max(self.scratch_bytes, scratch_bytes)
 
-    def finish(self, threads: int) -> "Program":
-        counters = reserve(len(self._calls) * (threads + 1) * LINE_WORDS, np.int64, huge=False)
-        calls = np.array(self._calls, np.int64)
+    def split(self, action: Callable[[], None]) -> None:
+        """Have Python do something between the calls so far and the next."""
+        self._splits.append((len(self._calls), action))
+
+    def stages(self, threads: int) -> "list[tuple[Program, Callable[[], None]]]":
+        """Each program, with the action that follows it."""
+        starts = [0, *(stop for stop, _ in self._splits)]
+        splits = [*self._splits, (len(self._calls), lambda: None)]
+        return [
+            (self.finish(threads, slice(start, stop)), action)
+            for start, (stop, action) in zip(starts, splits, strict=True)
+        ]
+
+    def finish(self, threads: int, part: slice = slice(None)) -> "Program":
+        calls = np.array(self._calls[part], np.int64)
+        counters = reserve(max(len(calls), 1) * (threads + 1) * LINE_WORDS, np.int64, huge=False)
         addresses = (calls.ctypes.data, len(calls), counters.ctypes.data)
         return Program(addresses, counters, self.scratch_bytes, (calls, self._alive))
 
