@@ -82,8 +82,12 @@ class AsyncLLM(BaseLLM):
         return self.frontend.submit_async(jobs)
 
     def unfinished(self) -> int:
-        """How many choices are running or waiting to."""
-        return self.frontend.unfinished_async()
+        """How many of this event loop's choices are running or waiting to."""
+        return len(self.frontend.dispatcher().inboxes)
+
+    def fail_unfinished(self, reason: str) -> None:
+        """Abort them all. Their readers get an `EngineError`."""
+        self.frontend.dispatcher().fail(reason)
 
     async def tokenize(
         self,
@@ -124,6 +128,7 @@ def _is_light(inputs: list[Any]) -> bool:
                 if weight <= _LIGHT_WEIGHT:
                     inputs += item.values() if isinstance(item, dict) else item
             case SamplingParams(structured_outputs=None, guided_decoding=None, bad_words=None):
+                inputs.append(item.stop_regex)
                 inputs += item.logit_bias, item.allowed_token_ids, item.stop_token_ids
             case _:
                 return False

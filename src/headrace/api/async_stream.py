@@ -47,6 +47,12 @@ class Dispatcher:
             self.inboxes.pop(request_id, None)
         batch.abort()
 
+    def fail(self, reason: str) -> None:
+        """End every unfinished choice with an `EngineError`, and leave the engine running."""
+        ids = list(self.inboxes)
+        self.engine.abort(ids)
+        self._dispatch([Delta(id, [], finish_reason="error", error=reason) for id in ids])
+
     def _hand_over(self, deltas: list[Delta]) -> None:
         try:
             self.loop.call_soon_threadsafe(self._dispatch, deltas)

@@ -28,7 +28,7 @@ class Frontend:
         """Of `settings`, only the seed and the parsers' names matter here."""
         self.engine = engine
         self.info = engine.describe()
-        self.settings = settings or EngineSettings(model=self.info.model)
+        self.settings = settings or self.info.settings or EngineSettings(model=self.info.model)
         _check_parsers(self.settings)
         self.tokenizer = Tokenizer(self.info.tokenizer) if self.info.tokenizer else None
         self.defaults = default_params(self.info)
@@ -40,10 +40,8 @@ class Frontend:
     @classmethod
     def start(cls, settings: EngineSettings) -> Self:
         """Start an engine, which closes when the front end is dropped or the program ends."""
-        from headrace.engine import start_engine
-
         _check_parsers(settings)  # before the wait for loading
-        engine = start_engine(settings)
+        engine = _start_engine(settings)
         try:
             frontend = cls(engine, settings)
         except BaseException:
@@ -66,19 +64,32 @@ class Frontend:
 
     def submit_async(self, jobs: Sequence[Job]) -> "AsyncStream":
         """The same, for reading on the running event loop."""
+        from headrace.api.async_stream import AsyncStream
+
+        return AsyncStream(self.dispatcher(), jobs, owner=self)
+
+    def dispatcher(self) -> "Dispatcher":
+        """The running event loop's."""
         import asyncio  # 25 ms that blocking callers need not pay
 
-        from headrace.api.async_stream import AsyncStream, Dispatcher
+        from headrace.api.async_stream import Dispatcher
 
         loop = asyncio.get_running_loop()
         if (dispatcher := self._dispatchers.get(loop)) is None:
             for closed in [other for other in list(self._dispatchers) if other.is_closed()]:
                 self._dispatchers.pop(closed, None)
             dispatcher = self._dispatchers[loop] = Dispatcher(self.engine, loop)
-        return AsyncStream(dispatcher, jobs, owner=self)
+        return dispatcher
 
-    def unfinished_async(self) -> int:
-        return sum(len(dispatcher.inboxes) for dispatcher in list(self._dispatchers.values()))
+
+def _start_engine(settings: EngineSettings) -> Engine:
+    if settings.one_process:
+        from headrace.engine import start_engine
+
+        return start_engine(settings)
+    from headrace.cluster.start import start_processes
+
+    return start_processes(settings)
 
 
 def _check_parsers(settings: EngineSettings) -> None:

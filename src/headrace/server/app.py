@@ -5,15 +5,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from headrace.server import status, tokens
+from headrace.server import sglang, status, tokens, triton
 from headrace.server.access import Access
+from headrace.server.anthropic import messages
 from headrace.server.call import Call
 from headrace.server.errors import as_http_error
-from headrace.server.openai import chat, completions
+from headrace.server.openai import chat, completions, responses
 from headrace.server.replies import json_reply
 from headrace.server.service import Service
 
-_PROTOCOLS = (completions, chat, tokens, status)
+_PROTOCOLS = (completions, chat, responses, messages, triton, sglang, tokens, status)
 ROUTES = [route for protocol in _PROTOCOLS for route in protocol.ROUTES]
 
 

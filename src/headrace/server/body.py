@@ -88,12 +88,12 @@ def _check_structure(data: bytes, what: str) -> None:
 def read_fields(given: Mapping[str, Any], kind: type[F]) -> F:
     known, values = _names(kind), {}
     for name, value in given.items():
-        if name in known:
-            if value is not None or name in kind.keeps_null:
-                values[name] = value
-        elif refused := kind.refused.get(name):
+        if refused := kind.refused.get(name):
             if value is not None and value not in refused.harmless:
                 raise InvalidRequestError(f"{name} is not supported. {refused.remedy}", name)
+        elif name in known:
+            if value is not None or name in kind.keeps_null:
+                values[name] = value
         elif name not in kind.hints:
             _log_unknown(name[:64])
     return convert(values, kind)

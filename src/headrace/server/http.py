@@ -13,7 +13,7 @@ from types import FrameType
 import uvicorn
 
 from headrace.contract.engine import Engine, Request
-from headrace.contract.errors import EngineError, SettingsError
+from headrace.contract.errors import EngineError
 from headrace.contract.settings import EngineSettings
 from headrace.server.app import create_app
 from headrace.server.options import ServerOptions
@@ -47,13 +47,8 @@ class HttpServer(uvicorn.Server):
             ssl_certfile=options.ssl_certfile,
             ssl_keyfile=options.ssl_keyfile,
         )
-        logging.getLogger("uvicorn.access").setLevel(logging.INFO)
-        try:
-            config.load()
-        except OSError as error:
-            raise SettingsError(
-                f"Cannot use --ssl-certfile and --ssl-keyfile: {error}. Give PEM files that match."
-            ) from None
+        if options.access_log:
+            logging.getLogger("uvicorn.access").setLevel(logging.INFO)
         super().__init__(config)
 
     def warm_up(self) -> None:
@@ -62,7 +57,7 @@ class HttpServer(uvicorn.Server):
         with contextlib.suppress(EngineError):
             grammar = 'start: "a"' if engine.describe().tokenizer else None
             request = Request(f"warm-up-{time.time_ns()}", [0], 1, grammar=grammar)
-            engine.submit([request], lambda deltas: deltas[-1].finish_reason and finished.set())
+            engine.submit([request], lambda _: finished.set())  # one token is one delta
             self.service.llm.warm_up()
             finished.wait()
             logger.info("Warmed up in %.2f s.", time.perf_counter() - started)
@@ -85,15 +80,12 @@ class HttpServer(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal drains and a second cuts that short. Neither is raised again."""
         if self.should_exit:
-            self._fail_requests()
+            asyncio.get_running_loop().call_soon_threadsafe(self.service.stop)
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         timeout_s = self.service.options.shutdown_timeout_s
         logger.info("Stopping: running requests have %g s to finish.", timeout_s)
-        deadline = asyncio.get_running_loop().call_later(timeout_s, self._fail_requests)
+        deadline = asyncio.get_running_loop().call_later(timeout_s, self.service.stop)
         await super().shutdown(sockets)
         deadline.cancel()
-
-    def _fail_requests(self) -> None:
-        threading.Thread(target=self.service.engine.close).start()

@@ -29,6 +29,7 @@ def serve_http(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("headrace").setLevel(logging.INFO)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until the server takes it over
+    _check_certificate(options)
     with bind(options) as listener:
         # The HTTP stack imports while the engine loads.
         importer = threading.Thread(target=import_module, args=["headrace.server.http"])
@@ -40,6 +41,20 @@ def serve_http(
             server = HttpServer(engine, settings, options, began)
             server.warm_up()
             server.run([listener])
+
+
+def _check_certificate(options: ServerOptions) -> None:
+    if options.ssl_certfile:
+        import ssl
+
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(options.ssl_certfile, options.ssl_keyfile, password="")
+        except OSError as error:
+            raise SettingsError(
+                f"Cannot use --ssl-certfile and --ssl-keyfile: {error}. Give PEM files that "
+                "match, with no password."
+            ) from None
 
 
 def bind(options: ServerOptions) -> socket.socket:

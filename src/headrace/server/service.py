@@ -1,5 +1,6 @@
 """What all of a server's requests share."""
 
+import contextlib
 import time
 from functools import cached_property
 
@@ -11,6 +12,8 @@ from headrace.server.errors import HttpError
 from headrace.server.metrics import Metrics
 from headrace.server.options import ServerOptions
 
+_STOPPED = "The server is shutting down. Send the request again, to it or to another."
+
 
 class Service:
     def __init__(
@@ -21,6 +24,7 @@ class Service:
         self.metrics = Metrics()
         self.started = int(time.time())
         self._settings = settings
+        self._stopped = False
 
     @cached_property
     def llm(self) -> AsyncLLM:
@@ -48,6 +52,8 @@ class Service:
 
     def check_room(self) -> None:
         """A request is taken whole if the queue has any room, so no batch is too big to get in."""
+        if self._stopped:
+            raise EngineError(_STOPPED)
         queued = self.llm.unfinished() - self.engine.describe().max_num_seqs
         if queued >= self.options.max_queued_requests:
             raise HttpError(
@@ -56,3 +62,9 @@ class Service:
                 "the server with a higher --max-queued-requests.",
                 code="rate_limit_exceeded",
             )
+
+    def stop(self) -> None:
+        """Fail the requests that are running, and any that are still on their way."""
+        self._stopped = True
+        with contextlib.suppress(EngineError):
+            self.llm.fail_unfinished(_STOPPED)

@@ -8,6 +8,7 @@ from msgspec import UNSET, UnsetType
 from starlette.responses import Response
 
 from headrace.api.job import Job
+from headrace.api.prepare import Options
 from headrace.api.results import Chunk, Logprobs
 from headrace.contract.errors import InvalidRequestError
 from headrace.server.body import Refused
@@ -48,7 +49,8 @@ async def complete(call: Call) -> Response:
         prompt_logprobs=max((count for count in for_prompt if count is not None), default=None),
     )
     prompts: Any = body.prompt
-    jobs = await call.llm.prepare(prompts, params, separate_reasoning=False, **body.options(call))
+    options = body.options(call) | Options(separate_reasoning=False)
+    jobs = await call.llm.prepare(prompts, params, **options)
     return await _Writer(call, body, jobs).reply()
 
 

@@ -1,0 +1,203 @@
+"""Triton's generate extension, with the settings of its TensorRT-LLM and vLLM backends."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from starlette.responses import Response
+
+import headrace
+from headrace.api.results import Chunk, Usage
+from headrace.contract.errors import InvalidRequestError
+from headrace.contract.params import SamplingParams
+from headrace.server.body import Fields, Refused, convert, decode_object, read_fields
+from headrace.server.call import Call, route
+from headrace.server.errors import HttpError
+from headrace.server.openai.logprobs import finite
+from headrace.server.replies import frame, json_reply
+from headrace.server.status import health
+
+# Triton deployments name a model after its backend, and clients have those names built in.
+_BACKEND_NAMES = ("ensemble", "tensorrt_llm", "tensorrt_llm_bls", "vllm_model")
+_SYNONYMS = {
+    "min_length": "min_tokens",
+    "random_seed": "seed",
+    "num_return_sequences": "n",
+    "stop_words": "stop",
+    "streaming": "stream",
+    "exclude_input_from_output": "exclude_input_in_output",
+}
+_NO_BEAMS = Refused("There is no beam search: set num_return_sequences instead.", (1,))
+_NO_LOGITS = Refused("Set return_log_probs, or use /v1/completions with logprobs.")
+
+
+class _Body(Fields, kw_only=True):
+    refused: ClassVar[Mapping[str, Refused]] = {
+        "beam_width": _NO_BEAMS,
+        "length_penalty": _NO_BEAMS._replace(harmless=(0, 1)),
+        "return_context_logits": _NO_LOGITS,
+        "return_generation_logits": _NO_LOGITS,
+        "logprobs": _NO_LOGITS,
+        "embedding_bias_words": Refused("Use /v1/completions with logit_bias."),
+        "guided_decoding_guide": Refused("Use /v1/completions with structured_outputs."),
+        "image": Refused("Only text is supported. Remove it."),
+    }
+    hints = frozenset({"pad_id"})  # nothing is padded
+
+    text_input: str
+    max_tokens: int
+    id: str | None = None
+    stream: bool | None = None
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: str | list[str] = ""
+    bad_words: str | list[str] = ""
+    end_id: int = -1
+    add_special_tokens: bool = True
+    return_log_probs: bool = False
+    exclude_input_in_output: bool = False
+    cache_salt: str | None = None
+
+
+async def _read(call: Call) -> _Body:
+    """Settings may be flat, under `parameters`, or in vLLM's JSON text `sampling_parameters`."""
+    _check_model(call)
+    given = await call.json()
+    given |= convert(given.pop("parameters", None) or {}, dict[str, Any], "parameters")
+    nested = given.pop("sampling_parameters", None) or {}
+    if isinstance(nested, str):
+        nested = decode_object(nested.encode(), "sampling_parameters")
+    given |= convert(nested, dict[str, Any], "sampling_parameters")
+    names = (name.removeprefix("sampling_param_") for name in given)
+    pairs = zip(names, given.values(), strict=True)
+    return read_fields({_SYNONYMS.get(n, n): v for n, v in pairs if v is not None}, _Body)
+
+
+def _check_model(call: Call) -> None:
+    path = call.request.path_params
+    if path["model"] not in _BACKEND_NAMES:
+        call.service.check_model(path["model"])
+    if path.get("version", "1") != "1":
+        raise HttpError(404, "The model has only version 1. Ask for that, or for none.")
+
+
+def _phrases(given: str | list[str]) -> list[str] | None:
+    """Triton's clients send an empty string for none."""
+    return [*filter(None, [given] if isinstance(given, str) else given)] or None
+
+
+async def _generate(call: Call, body: _Body, as_events: bool) -> Response:
+    call.admit()
+    params = SamplingParams(
+        n=body.n,
+        max_tokens=body.max_tokens,
+        min_tokens=body.min_tokens,
+        temperature=body.temperature,
+        top_k=body.top_k,
+        top_p=body.top_p,
+        min_p=body.min_p,
+        repetition_penalty=body.repetition_penalty,
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        seed=body.seed,
+        ignore_eos=body.ignore_eos,
+        stop=_phrases(body.stop),
+        bad_words=_phrases(body.bad_words),
+        stop_token_ids=None if body.end_id == -1 else [body.end_id],
+        logprobs=0 if body.return_log_probs else None,
+    )
+    jobs = await call.llm.prepare(
+        body.text_input,
+        params,
+        add_special_tokens=body.add_special_tokens,
+        separate_reasoning=False,
+        cache_salt=body.cache_salt,
+        cache_scope=call.cache_scope,
+    )
+    writer = _Writer(call, body)
+    if as_events and body.stream is not False:
+        return await call.stream(jobs, writer)
+    [result] = await call.results(jobs)
+    replies = [*map(writer.reply, result.as_chunks())]
+    if as_events:
+        return Response(b"".join(map(frame, replies)), media_type="text/event-stream")
+    if len(replies) == 1:
+        return json_reply(replies[0])
+    listed = {name: [reply[name] for reply in replies] for name in replies[0]}
+    return json_reply(listed | writer.envelope)
+
+
+class _Writer:
+    def __init__(self, call: Call, body: _Body) -> None:
+        self.envelope = {"model_name": call.request.path_params["model"], "model_version": "1"}
+        if body.id is not None:
+            self.envelope["id"] = body.id
+        self._body = body
+        self._totals: dict[int, float] = {}  # of each begun choice's logprobs
+
+    def reply(self, chunk: Chunk) -> dict[str, Any]:
+        body, reply = self._body, {**self.envelope, "text_output": chunk.text}
+        if chunk.index not in self._totals and not body.exclude_input_in_output:
+            reply["text_output"] = body.text_input + chunk.text
+        total = self._totals.setdefault(chunk.index, 0.0)
+        extras: dict[str, Any] = {"sequence_index": chunk.index} if body.n > 1 else {}
+        if body.return_log_probs:
+            values = [finite(position.chosen) for position in chunk.logprobs or ()]
+            total = self._totals[chunk.index] = sum(values, total)
+            extras |= {"output_log_probs": values, "cum_log_probs": total}
+        return reply | extras
+
+    def write(self, chunk: Chunk) -> bytes:
+        return frame(self.reply(chunk))
+
+    def end(self, usage: Usage) -> bytes:
+        return b""
+
+    def fail(self, error: HttpError) -> bytes:
+        return frame(error.body("/v2"))
+
+
+async def generate(call: Call) -> Response:
+    body = await _read(call)
+    if body.stream:
+        raise InvalidRequestError("generate cannot stream. Call generate_stream.", "stream")
+    return await _generate(call, body, as_events=False)
+
+
+async def generate_stream(call: Call) -> Response:
+    return await _generate(call, await _read(call), as_events=True)
+
+
+async def model_ready(call: Call) -> Response:
+    _check_model(call)
+    return await health(call)
+
+
+async def metadata(call: Call) -> Response:
+    return json_reply(
+        {"name": "headrace", "version": headrace.__version__, "extensions": ["generate"]}
+    )
+
+
+ROUTES = [
+    route("GET", "/v2", metadata),
+    route("GET", "/v2/health/live", health),
+    route("GET", "/v2/health/ready", health),
+    *(
+        route(method, f"/v2/models/{{model:path}}{version}/{action}", handler)
+        for version in ("/versions/{version}", "")
+        for method, action, handler in (
+            ("POST", "generate", generate),
+            ("POST", "generate_stream", generate_stream),
+            ("GET", "ready", model_ready),
+        )
+    ),
+]

@@ -1,0 +1,113 @@
+"""Request bodies drawn from the server's own field types, with wrong values mixed in."""
+
+from msgspec import inspect as types
+
+from headrace.server import tokens, triton
+from headrace.server.anthropic import messages
+from headrace.server.openai import chat, completions, responses
+from tests.server.support import BODIES, CITY, HI, WEATHER
+
+ROUTES = {
+    "/v1/completions": completions._Body,
+    "/v1/chat/completions": chat._Body,
+    "/v1/responses": responses._Body,
+    "/v1/messages": messages._Body,
+    "/v1/messages/count_tokens": messages._Body,
+    "/v2/models/ensemble/generate": triton._Body,
+    "/v2/models/ensemble/generate_stream": triton._Body,
+    "/tokenize": tokens._Tokenize,
+    "/detokenize": tokens._Detokenize,
+}
+VALID = BODIES | {
+    "/v1/messages/count_tokens": {"messages": HI},
+    "/v2/models/ensemble/generate": {"text_input": "Hi"},
+    "/tokenize": {"messages": HI},
+    "/detokenize": {"tokens": [1]},
+}
+INTEGERS = [0, 1, 1, 2, 2, 3, 3, 7, -1, -2, 300, 10**5, 2**31, 2**63, 2**64, -(2**63) - 1, 10**400]
+FLOATS = [0.0, 0.5, 1.0, 1.5, -1.0, 1e-45, 1e-7, 1e5, 1e308]
+WORDS = [
+    "",
+    " ",
+    "a",
+    "1",
+    "é🦜",
+    "\0",
+    "\r\n",
+    "(",
+    "{}",
+    "a*",
+    "²",
+    "<|im_end|>",
+    "{{ 1 }}",
+    "start: start",
+]
+WORDS += ["user", "assistant", "tool", "text", "function", "weather", "required", "object"]
+WORDS += ["tool_use", "tool_result", "function_call", "function_call_output", "reasoning"]
+KEYS = ["role", "content", "type", "text", "name", "function", "arguments", "parameters", "5"]
+KEYS += ["tool_calls", "properties", "required", "items", "$ref", "enum", "json", "regex", "choice"]
+OBJECTS = [*HI, CITY, WEATHER, {"type": "function", "name": "weather"}, {"json": CITY}]
+
+
+def anything(rng, depth=0):
+    kind = rng.randrange(7 if depth < 3 else 4)
+    if kind < 4:
+        return rng.choice([[None, True, False], INTEGERS, FLOATS, WORDS][kind])
+    if kind == 4:
+        return [anything(rng, depth + 1) for _ in range(rng.randrange(3))]
+    return mapping(rng, depth)
+
+
+def mapping(rng, depth=0):
+    changes = {rng.choice(KEYS): anything(rng, depth + 1) for _ in range(rng.randrange(3))}
+    return rng.choice([{}, *OBJECTS]) | changes
+
+
+def typed(rng, kind):
+    if rng.random() < 0.04:
+        return anything(rng)
+    match kind:
+        case types.UnionType(members):
+            return typed(rng, rng.choice([m for m in members if not isinstance(m, types.NoneType)]))
+        case types.StructType(fields=fields):
+            wanted = (field for field in fields if field.required or rng.random() < 0.3)
+            return {field.name: typed(rng, field.type) for field in wanted}
+        case types.ListType(item_type=item):
+            return [typed(rng, item) for _ in range(rng.randrange(3))]
+        case types.LiteralType(values):
+            return rng.choice(values)
+        case types.DictType():
+            return mapping(rng)
+    pools = {types.IntType: INTEGERS, types.FloatType: FLOATS, types.StrType: WORDS}
+    pool = (pools | {types.BoolType: [True, False]}).get(type(kind))
+    return rng.choice(pool) if pool else anything(rng)
+
+
+FIELDS = {path: types.type_info(kind).fields for path, kind in ROUTES.items()}
+
+
+def request(rng):
+    """A path and a body. If it is valid, it asks for little work."""
+    path = rng.choice([*ROUTES])
+    body = VALID[path] | {"stream": path.startswith("/v1") and rng.random() < 0.5}
+    for field in rng.choices(FIELDS[path], k=rng.randint(1, 5)):
+        body[field.name] = typed(rng, field.type)
+    body["max_tokens"] = body["max_output_tokens"] = rng.choice([0, 1, 2, 3, 3, 3])
+    for name in ("n", "min_tokens"):
+        if body.get(name) == 300:
+            body[name] = 2
+    return path, body
+
+
+def assert_no_server_error(server, rng, count):
+    served = 0
+    for _ in range(count):
+        reply = server.ask(*(asked := request(rng)))
+        assert reply.status in (200, 400, 404), (asked, reply.data)
+        assert reply.events if "event-stream" in reply.headers["content-type"] else reply.json
+        assert not any(
+            b"_error" in line for line in reply.data.splitlines() if line.startswith(b"data")
+        ), asked
+        served += reply.status == 200
+    assert count / 10 < served < count
+    assert server.ask("/health").status == 200

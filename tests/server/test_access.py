@@ -1,0 +1,122 @@
+"""Keys, origins, limits and logs."""
+
+import json
+import re
+
+import pytest
+
+from headrace.contract.errors import SettingsError
+from headrace.server import body as bodies
+from headrace.server.app import ROUTES
+from headrace.server.options import ServerOptions
+from headrace.server.run import bind
+from tests.server.support import BODIES, Client
+from tests.support.scripted import ScriptedEngine
+
+TEXT, PAGE = "/v1/completions", "https://page.example"
+
+
+def test_the_key_guards_every_route_but_health(serve):
+    stranger = Client(serve(ScriptedEngine(), api_keys=("one",)).port)
+    open_paths = set()
+    for route in ROUTES:
+        path, method = re.sub(r"{.*?}", "1", route.path), max(route.methods - {"HEAD"})
+        for headers in ({}, {"authorization": "Bearer on"}, {"x-api-key": "é"}):
+            if stranger.ask(path, headers=headers, method=method).status != 401:
+                open_paths.add(path)
+    assert open_paths == {"/health", "/v2/health/live", "/v2/health/ready"}
+    assert stranger.ask("/health/../metrics").status == 401
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_the_cache_is_scoped_by_key_and_salt(serve, path):
+    server = serve(ScriptedEngine(), api_keys=("one", "two"))
+    for headers, salt in (
+        ({"authorization": "bearer one"}, None),
+        ({"x-api-key": "one"}, None),
+        ({"x-api-key": "two"}, None),
+        ({"x-api-key": "two"}, "salt"),
+    ):
+        assert (
+            Client(server.port).ask(path, BODIES[path] | {"cache_salt": salt}, headers).status
+            == 200
+        )
+    first, again, *others = (request.cache_scope for request in server.engine.requests)
+    assert first == again
+    assert len({first, *others}) == 3
+    assert "one" not in first
+
+
+def test_web_pages_are_kept_out_unless_named(server, serve):
+    reply = server.ask(TEXT, BODIES[TEXT], {"origin": PAGE, "content-type": "text/plain"})
+    assert (reply.status, reply.headers["access-control-allow-origin"]) == (403, None)
+    named = serve(ScriptedEngine(), allowed_origins=(PAGE,), api_keys=("one",))
+    asking = {
+        "access-control-request-method": "POST",
+        "access-control-request-headers": "x-api-key",
+    }
+    for origin, allowed in ((PAGE, PAGE), ("https://other.example", None)):
+        reply = Client(named.port).ask(TEXT, None, asking | {"origin": origin}, "OPTIONS")
+        assert reply.headers["access-control-allow-origin"] == allowed
+
+
+def test_binding_is_safe_by_default():
+    with bind(ServerOptions(port=0)) as taken:
+        host, port = taken.getsockname()
+        assert host == "127.0.0.1"
+        taken.listen()
+        with pytest.raises(SettingsError, match="--port"):
+            bind(ServerOptions(port=port))
+    with pytest.raises(SettingsError, match="--no-auth"):
+        bind(ServerOptions(host="0.0.0.0", port=0))
+    with pytest.raises(SettingsError, match="empty"):
+        ServerOptions(api_keys=("",))
+
+
+def test_a_callers_request_id_is_kept(server):
+    for body in (BODIES[TEXT], {}):
+        assert server.ask(TEXT, body, {"X-Request-ID": "a1"}).headers.get_all("x-request-id") == [
+            "a1"
+        ]
+
+
+def nested(depth):
+    return b'{"prompt": "\\\\", "user": %b}' % (b'["]",' * (depth - 1) + b"0" + b"]" * (depth - 1))
+
+
+@pytest.mark.parametrize(
+    ("make", "status"),
+    [
+        (lambda: b'\xef\xbb\xbf{\r\n"prompt": "a"}\r\n', 200),
+        (lambda: json.dumps({"prompt": '"[{' * 500}), 200),
+        (lambda: nested(bodies.MAX_DEPTH), 200),
+        (lambda: nested(bodies.MAX_DEPTH + 1), 400),
+        (lambda: b"[" * 100_000, 400),
+        (lambda: json.dumps({"prompt": "a", "user": [[]] * bodies.MAX_CONTAINERS}), 413),
+        (lambda: iter([b" " * bodies.MAX_BODY_BYTES, b" "]), 413),
+        (lambda: '{"prompt": "a"}'.encode("utf-16"), 400),
+        (lambda: b'{"prompt": "\xff"}', 400),
+        (lambda: b'{"prompt": "\\ud800"}', 400),
+        (lambda: b'{"prompt": "a", "seed": 1e999}', 400),
+        (lambda: b"[]", 400),
+        (lambda: b"", 400),
+    ],
+)
+def test_bodies(server, make, status):
+    assert server.ask(TEXT, make()).status == status
+
+
+def test_an_oversized_body_is_refused_before_it_is_sent(server):
+    assert server.ask(TEXT, b"", {"content-length": bodies.MAX_BODY_BYTES + 1}).status == 413
+
+
+def test_a_fault_of_ours_is_a_500_that_quotes_nothing(serve, caplog):
+    def submit(requests, sink):
+        raise KeyError(engine.tokenizer.decode(requests[0].token_ids))
+
+    engine = ScriptedEngine()
+    engine.submit = submit
+    reply = serve(engine).ask(TEXT, {"prompt": "private"})
+    assert reply.status == 500
+    assert "KeyError" in caplog.text
+    assert "private" not in caplog.text + reply.data.decode()

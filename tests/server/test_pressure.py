@@ -1,0 +1,160 @@
+"""Full queues, clients that leave or dawdle, and engines that fail."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import openai
+import pytest
+
+from headrace.contract.errors import EngineError
+from tests.server.support import BODIES, HI, Reply
+from tests.support.engines import wait_until
+from tests.support.scripted import ScriptedEngine
+
+TEXT = "/v1/completions"
+LONG = "x" * 3900
+
+
+def test_a_full_queue_refuses_at_once(serve):
+    go = threading.Event()
+    engine = ScriptedEngine(lambda _: go.wait(60) and "Done", max_num_seqs=1)
+    server = serve(engine, max_queued_requests=2)
+    with ThreadPoolExecutor(10) as pool:
+        asked = [pool.submit(server.ask, TEXT, BODIES[TEXT]) for _ in range(10)]
+        wait_until(lambda: sum(future.done() for future in asked) == 7)
+        assert server.metric("vllm:num_requests_waiting") == 2
+        go.set()
+    outcomes = sorted((f.result().status, f.result().headers["retry-after"]) for f in asked)
+    assert outcomes == [(200, None)] * 3 + [(429, "1")] * 7
+    assert len(server.ok(TEXT, prompt="a", n=9)["choices"]) == 9
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", BODIES)
+def test_a_disconnect_aborts_the_work(server, path, stream, caplog):
+    engine, aborts = (
+        server.engine,
+        server.metric("vllm:request_success_total", finished_reason="abort"),
+    )
+    engine.script, engine.step_s = LONG, 0.02
+    connection = server.send(path, BODIES[path] | {"stream": stream})
+    wait_until(lambda: engine.requests)
+    if stream:
+        with connection.getresponse() as response:
+            response.readline()
+    connection.close()
+    wait_until(lambda: engine.aborted == [engine.requests[0].id])
+    assert server.metric("vllm:request_success_total", finished_reason="abort") == aborts + 1
+    assert not caplog.records
+
+
+def test_a_disconnect_gives_up_a_place_in_the_queue(serve):
+    server = serve(ScriptedEngine(LONG, step_s=0.02, max_num_seqs=1), max_queued_requests=1)
+    running = server.send(TEXT, BODIES[TEXT])
+    wait_until(lambda: server.engine.requests)
+    for turn in (2, 3):
+        queued = server.send(TEXT, BODIES[TEXT] | {"stream": True})
+        wait_until(lambda: len(server.engine.requests) == turn)  # noqa: B023
+        queued.close()
+        wait_until(lambda: len(server.engine.aborted) == turn - 1)  # noqa: B023
+    running.close()
+
+
+def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(serve):
+    server = serve(ScriptedEngine(LONG), max_queued_requests=0)
+    headers = {"x-request-id": "i" * 4000}  # in each frame, so that they outgrow any buffer
+    slow = server.send(TEXT, BODIES[TEXT] | {"stream": True}, headers)
+    slow.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    wait_until(lambda: server.metric("vllm:request_success_total", finished_reason="stop") == 1)
+    assert server.ok(TEXT, prompt="a")["choices"][0]["text"] == "x" * 16
+    assert (
+        "".join(event["choices"][0]["text"] for event in Reply(slow.getresponse()).events) == LONG
+    )
+    slow.close()
+
+
+def test_a_huge_prompt_is_prepared_beside_other_requests(serve, monkeypatch):
+    from headrace.text.tokenizer import Tokenizer
+
+    inside, go, encode = threading.Event(), threading.Event(), Tokenizer.encode
+
+    def slow_encode(self, text, *arguments):
+        if len(text) > 10_000:
+            inside.set()
+            assert go.wait(60)
+        return encode(self, text, *arguments)
+
+    monkeypatch.setattr(Tokenizer, "encode", slow_encode)
+    server = serve(ScriptedEngine("Fine"))
+    huge = server.send(TEXT, {"prompt": "word " * 3_000_000})
+    assert inside.wait(60)
+    assert server.ok(TEXT, prompt="a")["choices"][0]["text"] == "Fine"
+    go.set()
+    assert Reply(huge.getresponse()).json["error"]["code"] == "context_length_exceeded"
+    huge.close()
+
+
+def test_the_sdks_raise_when_the_engine_dies_mid_stream(serve):
+    server = serve(ScriptedEngine(LONG, step_s=0.02))
+    asked = {"model": "scripted", "stream": True}
+    streams = [
+        server.openai.chat.completions.create(messages=HI, **asked),
+        server.openai.responses.create(input="Hi", **asked),
+        server.anthropic.messages.create(messages=HI, max_tokens=4000, **asked),
+    ]
+    *_, path = BODIES
+    triton, plain = server.send(path, BODIES[path]), server.send(TEXT, BODIES[TEXT])
+    begun = triton.getresponse()
+    server.engine.fail("Out of memory.")
+    for stream in streams:
+        with pytest.raises((openai.APIError, anthropic.APIError), match="Out of memory"):
+            list(stream)
+    assert Reply(begun).events[-1] == {"error": "Out of memory."}
+    assert plain.getresponse().status == server.ask("/health").status == 503
+    assert server.ask(TEXT, BODIES[TEXT] | {"stream": True}).status == 503
+    assert server.metric("headrace:healthy") == 0
+
+
+def test_a_refusal_by_the_engine_is_a_400_even_for_a_stream(server):
+    server.engine.script = lambda _: int("no")
+    assert server.ask(TEXT, BODIES[TEXT] | {"stream": True}).status == 400
+
+
+def test_an_engine_that_learns_its_model_late(serve):
+    def describe():
+        raise EngineError("No worker yet.")
+
+    engine = ScriptedEngine()
+    engine.describe = describe
+    server = serve(engine)
+    requests = [("/health",), ("/v1/models",), *BODIES.items()]
+    assert {server.ask(*request).status for request in requests} == {503}
+    del engine.describe
+    assert {server.ask(*request).status for request in requests} == {200}
+
+
+def test_metrics_count_what_was_served(serve):
+    server = serve(ScriptedEngine("abcd", tokens_per_step=2))
+    server.ok(TEXT, prompt="Hi")
+    server.ok(TEXT, prompt="Hi!", max_tokens=3, stream=True)
+    expected = {
+        "prompt_tokens_total": 5,
+        "generation_tokens_total": 8,
+        "prefix_cache_queries_total": 5,
+        "prefix_cache_hits_total": 0,
+        "num_requests_running": 0,
+        "kv_cache_usage_perc": 0,
+        "inter_token_latency_seconds_count": 3,
+        "request_prompt_tokens_sum": 5,
+        "request_generation_tokens_sum": 8,
+    }
+    for name in ("time_to_first_token", "e2e_request_latency", "request_time_per_output_token"):
+        expected[f"{name}_seconds_count"] = 2
+    expected |= {
+        f"request_{phase}_time_seconds_count": 2 for phase in ("queue", "prefill", "decode")
+    }
+    assert {n: server.metric(f"vllm:{n}", model_name="scripted") for n in expected} == expected
+    assert server.metric("vllm:request_prompt_tokens_bucket", le="2.0") == 1
+    assert server.metric("vllm:request_success_total", finished_reason="length") == 1
