@@ -127,7 +127,7 @@ class NativeReplies:
         for i, (job, name) in enumerate(zip(self._jobs, names, strict=True)):
             scores: dict[str, list[Any]] = {}  # of the prompt, so shared by its choices
             for choice, each in enumerate(job.requests):
-                meta = {
+                meta: dict[str, Any] = {
                     "id": name or each.id,
                     "finish_reason": None,
                     "prompt_tokens": len(job.prompt_token_ids),

@@ -12,6 +12,7 @@ from headrace.contract.errors import InvalidRequestError
 
 MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
+MAX_STOP_PATTERNS = 16
 MAX_BAD_WORDS = 10_000
 MAX_PHRASE_CHARS = 1024  # of one stop string or bad word
 MAX_COUNT = 2**31 - 1
@@ -98,6 +99,7 @@ class SamplingParams(Struct, kw_only=True, repr_omit_defaults=True):
     max_tokens: int | None = None  # None is the rest of the context; 0 only reads the prompt
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
+    stop_regex: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -139,6 +141,8 @@ class SamplingParams(Struct, kw_only=True, repr_omit_defaults=True):
     def _copy_collections(self) -> None:
         if self.stop is not None:
             self.stop = _phrases("stop", self.stop, MAX_STOP_STRINGS)
+        if self.stop_regex is not None:
+            self.stop_regex = _phrases("stop_regex", self.stop_regex, MAX_STOP_PATTERNS)
         if self.bad_words is not None:
             self.bad_words = _phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
         for name in ("stop_token_ids", "allowed_token_ids"):
@@ -155,8 +159,9 @@ class SamplingParams(Struct, kw_only=True, repr_omit_defaults=True):
             _refuse("min_tokens", self.min_tokens, f"at most max_tokens, {self.max_tokens}")
         if self.allowed_token_ids == []:
             _refuse("allowed_token_ids", [], "None, or at least one token id")
-        if self.stop and not self.detokenize:
-            _refuse("stop", self.stop, "left out when detokenize is False; use stop_token_ids")
+        for name in ("stop", "stop_regex"):
+            if (stops := getattr(self, name)) and not self.detokenize:
+                _refuse(name, stops, "left out when detokenize is False; use stop_token_ids")
         if self.truncate_prompt_tokens == 0:
             _refuse("truncate_prompt_tokens", 0, "1 or more, or -1 to keep what fits")
         if self.truncation_side not in ("left", "right"):

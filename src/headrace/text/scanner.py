@@ -1,6 +1,10 @@
 """Finds strings in text that arrives in pieces."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from headrace.text.stop_patterns import PatternScanner
 
 
 class Scanner:
@@ -42,6 +46,16 @@ class Scanner:
                 if any(marker.startswith(tail) and marker != tail for marker in self._markers):
                     return start
         return len(window)
+
+
+def stop_scanner(
+    strings: Sequence[str], patterns: Sequence[str]
+) -> "Scanner | PatternScanner | None":
+    if patterns:
+        from headrace.text.stop_patterns import PatternScanner  # imports regex
+
+        return PatternScanner(strings, patterns)
+    return Scanner(strings) if strings else None
 
 
 class TrimmingScanner:

@@ -1,0 +1,74 @@
+"""What a backend does for programs. Its coroutines all run on one event loop."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from msgspec import Struct
+
+from headrace.lang.choices import ChoicesDecision, ChoicesSamplingMethod
+from headrace.lang.errors import UnsupportedError
+from headrace.lang.layout import Layout
+from headrace.lang.options import GenOptions
+from headrace.lang.transcript import Transcript
+
+Emit = Callable[[str, dict[str, Any]], None]  # new text of the first reply, and meta info so far
+
+
+class Reply(Struct):
+    texts: list[str]  # one for each of `n`
+    meta_info: dict[str, Any] = {}
+    reasoning: list[str] = []  # where an API sends the thinking apart from the text
+    token_starts: list[int] | None = None  # places in the first text, from `look_ahead`
+
+
+class Backend:
+    layout = Layout()
+    is_chat_model = False  # it reads messages, not text
+    speculates = False  # calls are paid for, so `num_api_spec_tokens` applies
+    concurrency = 1024  # how many programs of a batch run at once, unless the caller says
+
+    async def generate(
+        self, transcript: Transcript, options: GenOptions, emit: Emit | None
+    ) -> Reply:
+        """Whatever is given to `emit` must be the start of the first text. It may be nothing."""
+        raise UnsupportedError(f"{type(self).__name__} cannot generate. Use another backend.")
+
+    async def select(
+        self,
+        transcript: Transcript,
+        choices: Sequence[str],
+        temperature: float,
+        method: ChoicesSamplingMethod,
+    ) -> ChoicesDecision:
+        raise UnsupportedError(f"{type(self).__name__} cannot select. Use another backend.")
+
+    async def look_ahead(self, transcript: Transcript, options: GenOptions) -> Reply:
+        """`generate`, with `token_starts` if they can be had."""
+        return await self.generate(transcript, options, None)
+
+    async def cache_prefix(self, transcript: Transcript, until: str) -> None:
+        """Warm the prompt up to the text `until`, if there is a cache to warm."""
+
+    def flush_cache(self) -> None:
+        raise UnsupportedError(f"{type(self).__name__} has no cache that can be flushed.")
+
+    def get_server_info(self) -> dict[str, Any] | None:
+        return None
+
+    def shutdown(self) -> None:
+        """Close connections, and any engine that this backend started."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+
+def check_greedy(temperature: float) -> None:
+    if temperature > 1e-5:
+        raise UnsupportedError(
+            "select scores its choices here, so it takes no temperature. To sample among them, "
+            "use gen with a regex.",
+            "temperature",
+        )

@@ -1,0 +1,215 @@
+"""`select` and typed values on a completion API, which has no grammars."""
+
+import asyncio
+import json
+import re
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from headrace.contract.errors import SettingsError
+from headrace.lang.backends.base import Reply, check_greedy
+from headrace.lang.backends.paid import Json, load_sdk, refuse_method
+from headrace.lang.choices import (
+    ChoicesDecision,
+    ChoicesSamplingMethod,
+    Scored,
+    decide,
+    shared_length,
+    token_length_normalized,
+)
+from headrace.lang.errors import ProgramError, UnsupportedError
+from headrace.lang.options import GenOptions
+from headrace.lang.values import leading_number
+
+Complete = Callable[[Json, GenOptions], Awaitable[tuple[Reply, list[Json]]]]
+
+_MOST_BIASES = 300
+_NUMBER_TOKENS = 32
+_VOCABULARY_DEADLINE_S = 30.0
+_DIGITS = tuple("0123456789")
+
+
+class Encoding(Protocol):
+    """A model's tokenizer, as tiktoken, transformers and headrace have them."""
+
+    def encode(self, text: str, /) -> list[int]: ...
+    def decode(self, ids: list[int], /) -> str: ...
+
+
+class _NoEchoError(Exception):
+    """The server does not score a prompt."""
+
+
+class Completions:
+    def __init__(self, complete: Complete, model_name: str, encoding: Encoding | None) -> None:
+        self._complete, self._model_name, self._encoding = complete, model_name, encoding
+        self._echoes = True
+        self._loading: Future[Encoding] | None = None
+
+    async def select(
+        self, prompt: str, choices: Sequence[str], temperature: float, method: ChoicesSamplingMethod
+    ) -> ChoicesDecision:
+        check_greedy(temperature)
+        if self._echoes:
+            try:
+                return await self._by_scores(prompt, choices, method)
+            except _NoEchoError:
+                self._echoes = False
+        refuse_method(method)
+        return ChoicesDecision(await self._by_bias(prompt, choices), {})
+
+    async def typed(self, prompt: str, options: GenOptions) -> Reply:
+        texts = []
+        for index in range(options.n):
+            seed = None if options.seed is None else options.seed + index
+            one = replace(options, n=1, seed=seed, dtype=None)
+            if options.dtype == "bool":
+                texts.append(await self._pick(prompt, ("True", "False")))
+            elif options.dtype == "str":
+                texts.append(await self._string(prompt, one))
+            else:
+                texts.append(await self._number(prompt, replace(one, dtype=options.dtype)))
+        return Reply(texts)
+
+    async def _pick(self, prompt: str, choices: Sequence[str]) -> str:
+        return (await self.select(prompt, choices, 0.0, token_length_normalized)).decision
+
+    async def _number(self, prompt: str, options: GenOptions) -> str:
+        """Let the model write freely. If that is no number, start one for it."""
+        dtype, begun = options.dtype, ""
+        assert dtype is not None
+        free = replace(options, dtype=None, max_tokens=min(options.limit, _NUMBER_TOKENS))
+        while True:
+            reply, _ = await self._complete({"prompt": prompt + begun}, free)
+            if number := leading_number(begun + reply.texts[0], dtype):
+                return number
+            begun += await self._pick(prompt + begun, _DIGITS if begun else (*_DIGITS, "-"))
+
+    async def _string(self, prompt: str, options: GenOptions) -> str:
+        """Open a quote, and read up to the first that is not escaped."""
+        content, left = "", options.limit
+        while left > 0:
+            quoted = replace(options, max_tokens=left, stop=('"', *options.stop))
+            reply, _ = await self._complete({"prompt": f'{prompt}"{content}'}, quoted)
+            content += reply.texts[0]
+            if reply.meta_info["finish_reason"]["type"] == "length":
+                break
+            if (len(content) - len(content.rstrip("\\"))) % 2 == 0:
+                return _json_string(content)
+            content, left = content + '"', left - max(reply.meta_info["completion_tokens"], 1)
+        return '"' + content
+
+    async def _by_scores(
+        self, prompt: str, choices: Sequence[str], method: ChoicesSamplingMethod
+    ) -> ChoicesDecision:
+        prefix, *wholes = await self._echo([prompt, *(prompt + choice for choice in choices)])
+        spelled = [token[2] for token in prefix]
+        scored = [
+            whole[min(shared_length(spelled, [token[2] for token in whole]), len(whole) - 1) :]
+            for whole in wholes
+        ]
+        if any(tokens[0][0] is None for tokens in scored):
+            raise UnsupportedError("select needs more text before it. Append some.", "choices")
+        unconditional = None
+        if method.requires_unconditional_logprobs:
+            alone = await self._echo(["".join(token[2] for token in tokens) for tokens in scored])
+            # A server may put an opening token first, and so score the one after it.
+            tails = [each[-len(tokens) :] for each, tokens in zip(alone, scored, strict=True)]
+            unconditional = [[[None, *first[1:]], *rest] for first, *rest in tails]
+        return decide(method, choices, scored, unconditional)
+
+    async def _echo(self, prompts: list[str]) -> list[Scored]:
+        body = {"prompt": prompts, "echo": True, "logprobs": 0}
+        try:
+            _, choices = await self._complete(body, GenOptions(max_tokens=0, temperature=0))
+        except load_sdk("openai").APIStatusError as error:
+            if error.status_code not in (429, 401) and re.search("echo|logprobs", str(error)):
+                raise _NoEchoError from error
+            raise
+        scores = [choice.get("logprobs") or {} for choice in choices]
+        echoed = all(c.get("text") and "tokens" in s for c, s in zip(choices, scores, strict=True))
+        if len(choices) != len(prompts) or not echoed:
+            raise _NoEchoError
+        return [
+            [
+                [value, None, text]
+                for value, text in zip(s["token_logprobs"], s["tokens"], strict=True)
+            ]
+            for s in scores
+        ]
+
+    async def _by_bias(self, prompt: str, choices: Sequence[str]) -> str:
+        """Walk the choices' tokens. Where they part, the model may write only those that go on."""
+        encoding = await self._vocabulary()
+        alive = {choice: encoding.encode(prompt + choice) for choice in choices}
+        while len(alive) > 1:
+            first, *others = alive.values()
+            at = min(shared_length(first, ids) for ids in others)
+            complete = next((choice for choice, ids in alive.items() if len(ids) == at), None)
+            onward = {
+                ids[at]: encoding.decode([ids[at]]) for ids in alive.values() if len(ids) > at
+            }
+            if len(onward) > _MOST_BIASES or len({*onward.values()}) < len(onward):
+                raise UnsupportedError(
+                    f"The API can tell apart at most {_MOST_BIASES} choices at once, by whole "
+                    "characters. Use fewer or plainer ones.",
+                    "choices",
+                )
+            # Where a choice is already whole, the model must be free to write something else.
+            body: Json = {"prompt": first[:at]}
+            if complete is None:
+                body["logit_bias"] = dict.fromkeys(map(str, onward), 100)
+            reply, _ = await self._complete(body, GenOptions(max_tokens=1, temperature=0))
+            token = next((id for id, text in onward.items() if text == reply.texts[0]), None)
+            if token is None and complete is None:
+                raise ProgramError(
+                    f"The model wrote {reply.texts[0]!r}, which no choice goes on with. Check "
+                    f"that the tokenizer is that of {self._model_name}."
+                )
+            if token is None and complete is not None:
+                return complete
+            alive = {choice: ids for choice, ids in alive.items() if ids[at : at + 1] == [token]}
+        return next(iter(alive))
+
+    async def _vocabulary(self) -> Encoding:
+        if self._encoding is None:
+            if self._loading is None:
+                # tiktoken downloads with no timeout, so not on a thread that exit waits for.
+                self._loading = Future()
+                self._loading.set_running_or_notify_cancel()
+                threading.Thread(target=self._load, args=(self._loading,), daemon=True).start()
+            try:
+                async with asyncio.timeout(_VOCABULARY_DEADLINE_S):
+                    self._encoding = await asyncio.wrap_future(self._loading)
+            except Exception as error:
+                self._loading = None
+                raise SettingsError(
+                    f"This server does not score prompts, so select needs the token ids of "
+                    f"{self._model_name}, which tiktoken could not give ({error!r:.200}). Pass "
+                    "the model's own tokenizer=, or for an OpenAI model fill TIKTOKEN_CACHE_DIR."
+                ) from None
+        return self._encoding
+
+    def _load(self, loading: "Future[Encoding]") -> None:
+        try:
+            loading.set_result(_Tiktoken(self._model_name))
+        except Exception as error:
+            loading.set_exception(error)
+
+
+class _Tiktoken:
+    def __init__(self, model_name: str) -> None:
+        encoding = load_sdk("tiktoken").encoding_for_model(model_name)
+        self.encode, self.decode = encoding.encode_ordinary, encoding.decode
+
+
+def _json_string(content: str) -> str:
+    try:
+        content = json.loads(f'"{content}"', strict=False)
+    except ValueError:
+        content = content.replace('\\"', '"')  # its other backslashes are just text
+    return json.dumps(content, ensure_ascii=False)

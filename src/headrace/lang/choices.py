@@ -1,0 +1,110 @@
+"""How `select` turns its choices' log-probabilities into a decision."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+Scored = list[list[Any]]  # [logprob, token id, token text] for each token of one choice
+
+
+@dataclass
+class ChoicesDecision:
+    decision: str
+    meta_info: dict[str, Any] | None = None
+
+
+class ChoicesSamplingMethod(ABC):
+    @property
+    def requires_unconditional_logprobs(self) -> bool:
+        """Whether to score each choice's tokens a second time, with nothing before them."""
+        return False
+
+    @abstractmethod
+    def __call__(
+        self,
+        *,
+        choices: list[str],
+        normalized_prompt_logprobs: list[float],
+        input_token_logprobs: list[Scored],
+        output_token_logprobs: list[Scored],
+        unconditional_token_logprobs: list[Scored] | None = None,
+    ) -> ChoicesDecision: ...
+
+
+class _Ranking(ChoicesSamplingMethod):
+    """The highest rank wins, and the earliest choice wins a tie."""
+
+    @abstractmethod
+    def ranks(self, report: dict[str, Any]) -> list[Any]:
+        """One for each choice. What is added to `report` goes into the meta info."""
+
+    def __call__(self, *, choices: list[str], **scores: Any) -> ChoicesDecision:
+        report = {name: value for name, value in scores.items() if value is not None}
+        ranks = self.ranks(report)
+        return ChoicesDecision(choices[ranks.index(max(ranks))], report)
+
+
+class TokenLengthNormalized(_Ranking):
+    """The highest mean log-probability."""
+
+    def ranks(self, report: dict[str, Any]) -> list[Any]:
+        return list(report["normalized_prompt_logprobs"])
+
+
+class GreedyTokenSelection(_Ranking):
+    """The likeliest first token, then the likeliest second. Short choices repeat their mean."""
+
+    def ranks(self, report: dict[str, Any]) -> list[Any]:
+        rows = [_logprobs(scored) for scored in report["input_token_logprobs"]]
+        width = max(map(len, rows))
+        matrix = [row + [fmean(row)] * (width - len(row)) for row in rows]
+        report["greedy_logprob_matrix"] = matrix
+        return matrix
+
+
+class UnconditionalLikelihoodNormalized(_Ranking):
+    """The choice that the text before it made likelier by the most."""
+
+    @property
+    def requires_unconditional_logprobs(self) -> bool:
+        return True
+
+    def ranks(self, report: dict[str, Any]) -> list[Any]:
+        pairs = zip(
+            report["input_token_logprobs"], report["unconditional_token_logprobs"], strict=True
+        )
+        gains = [fmean(_logprobs(given)) - fmean(_logprobs(alone)) for given, alone in pairs]
+        report["normalized_unconditional_prompt_logprobs"] = gains
+        return gains
+
+
+token_length_normalized = TokenLengthNormalized()
+greedy_token_selection = GreedyTokenSelection()
+unconditional_likelihood_normalized = UnconditionalLikelihoodNormalized()
+
+
+def decide(
+    method: ChoicesSamplingMethod,
+    choices: Sequence[str],
+    scored: list[Scored],
+    unconditional: list[Scored] | None,
+) -> ChoicesDecision:
+    return method(
+        choices=list(choices),
+        normalized_prompt_logprobs=[fmean(_logprobs(tokens)) for tokens in scored],
+        input_token_logprobs=scored,
+        output_token_logprobs=[[] for _ in scored],
+        unconditional_token_logprobs=unconditional,
+    )
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items, from the start, the two have in common."""
+    differing = (i for i, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(first), len(second)))
+
+
+def _logprobs(scored: Scored) -> list[float]:
+    return [token[0] or 0.0 for token in scored]  # a text's very first token has None

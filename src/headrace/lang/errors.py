@@ -1,0 +1,11 @@
+"""What programs raise, beside the engine's errors and those of the makers' SDKs."""
+
+from headrace.contract.errors import HeadraceError, InvalidRequestError
+
+
+class ProgramError(HeadraceError, RuntimeError):
+    """A program's steps are out of order, it was cancelled, or a reply cannot be used."""
+
+
+class UnsupportedError(InvalidRequestError, NotImplementedError):
+    """The backend, or the language, cannot do what was asked."""

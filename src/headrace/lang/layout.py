@@ -1,0 +1,73 @@
+"""Finds what a chat template writes around each message, by rendering stand-ins."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from headrace.contract.errors import InvalidRequestError
+from headrace.lang.choices import shared_length
+from headrace.text.files import resolve_chat_template
+from headrace.text.template import compile_template
+
+_PLAIN = (
+    "{% for m in messages %}{{ m.role | upper }}:{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+)
+_CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_NAMED = {"default": _PLAIN, "chatml": _CHATML}
+# These are not the checkpoint's own, so its end-of-sequence token may not be what ends a turn.
+_STOPS = {_PLAIN: ("\nUSER:", "\nSYSTEM:", "\nASSISTANT:"), _CHATML: ("<|im_end|>",)}
+_STAND_IN = secrets.token_hex(16)
+_LONGEST_PROBE = 6
+
+
+class Layout:
+    def __init__(
+        self, template: str | None = None, variables: Mapping[str, Any] | None = None
+    ) -> None:
+        """`template` is Jinja, a file or a name. Without one, turns are `USER:` lines and so on."""
+        name = template or "default"
+        self._source = _NAMED.get(name) or resolve_chat_template(name)
+        self._variables = variables or {}
+        self._affixes = lru_cache(maxsize=256)(self._find_affixes)
+        self.stops = _STOPS.get(self._source, ())
+
+    def render(self, messages: list[dict[str, Any]], reply: bool) -> str:
+        template = compile_template(self._source)
+        return template.render(messages, self._variables, add_generation_prompt=reply)
+
+    def affixes(self, roles: Sequence[str]) -> tuple[str, str]:
+        """What goes before and after the last of these messages."""
+        skipped = max(len(roles) - _LONGEST_PROBE + 1, 0) // 2 * 2  # whole exchanges
+        return self._affixes((*roles[:2], *roles[2 + skipped :]))
+
+    def _find_affixes(self, roles: tuple[str, ...]) -> tuple[str, str]:
+        if roles == ("system",):
+            # Some templates write the system message only as part of the first user message.
+            before = self._gaps(("system", "user"))[0]
+            try:
+                return before, self._gaps(roles)[-1]
+            except InvalidRequestError:
+                return before, ""
+        *_, before, after = self._gaps(roles)
+        if len(roles) > 1:
+            if roles[-1] == "assistant":
+                before = self._gaps(roles[:-1], reply=True)[-1]
+            written = self.affixes(roles[:-1])[1]
+            before = before[shared_length(written, before) :]
+        return before, after
+
+    def _gaps(self, roles: tuple[str, ...], reply: bool = False) -> list[str]:
+        messages = [{"role": role, "content": _STAND_IN} for role in roles]
+        gaps = self.render(messages, reply).split(_STAND_IN)
+        if len(gaps) <= len(roles):
+            raise InvalidRequestError(
+                f"The chat template leaves out one of the messages {', '.join(roles)}. Remove it, "
+                "or give the backend another chat_template.",
+                "messages",
+            )
+        return gaps

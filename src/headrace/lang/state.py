@@ -1,0 +1,341 @@
+"""What a program's body, and then its caller, holds: `s`."""
+
+import warnings
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any, Self, overload
+
+from headrace.contract.errors import InvalidRequestError
+from headrace.contract.params import check_integer
+from headrace.lang.executor import Action, Executor
+from headrace.lang.expressions import Boundary, Expression, parts_of, turn
+from headrace.lang.variables import Variable
+from headrace.lang.waiting import Condition
+
+MAX_FORKS = 100_000
+
+Appendable = Expression | str
+_JOIN_MODES = ("gather_variable", "concate_and_append")
+
+
+class ProgramState:
+    """Appending queues work and returns at once. Reading waits, and raises the step's error."""
+
+    __slots__ = ("_executor", "_in_coroutine", "_is_result", "_returned")
+
+    def __init__(
+        self, executor: Executor, is_result: bool = False, in_coroutine: bool = False
+    ) -> None:
+        self._executor = executor
+        self._is_result = is_result  # held by the caller, so the body may still be adding steps
+        self._in_coroutine = in_coroutine
+        self._returned: Any = None
+
+    def __iadd__(self, other: Appendable) -> Self:
+        executor = self._executor
+        executor.append(parts_of(other))
+        if executor.run.settings.in_step:
+            self._wait(executor.idle)
+        return self
+
+    # Roles and scopes
+
+    @overload
+    def system(self) -> AbstractContextManager[None]: ...
+    @overload
+    def system(self, expr: Appendable) -> None: ...
+    def system(self, expr: Appendable | None = None) -> Any:
+        return self._turn("system", expr)
+
+    @overload
+    def user(self) -> AbstractContextManager[None]: ...
+    @overload
+    def user(self, expr: Appendable) -> None: ...
+    def user(self, expr: Appendable | None = None) -> Any:
+        return self._turn("user", expr)
+
+    @overload
+    def assistant(self) -> AbstractContextManager[None]: ...
+    @overload
+    def assistant(self, expr: Appendable) -> None: ...
+    def assistant(self, expr: Appendable | None = None) -> Any:
+        return self._turn("assistant", expr)
+
+    @contextmanager
+    def var_scope(self, name: str) -> Iterator[None]:
+        """Store all the text that is added inside."""
+        executor, start = self._executor, 0
+
+        def begin() -> None:
+            nonlocal start
+            start = len(executor.transcript.text)
+
+        def end() -> None:
+            text = executor.transcript.text[start:]
+            variable.fill(text, text)
+
+        executor.enqueue(Action(begin))
+        yield
+        variable = executor.declare(name)
+        executor.enqueue(Action(end, (variable,)))
+
+    # Forks
+
+    def fork(self, size: int = 1) -> "ProgramStateGroup":
+        """Copies of this state that run side by side."""
+        children = self._executor.fork(check_integer("size", size, 0, MAX_FORKS))
+        states = [ProgramState(child, in_coroutine=self._in_coroutine) for child in children]
+        return ProgramStateGroup(states, self._executor)
+
+    @contextmanager
+    def copy(self) -> Iterator["ProgramState"]:
+        forks = self.fork(1)
+        yield forks[0]
+        forks.join()
+
+    # Variables
+
+    def get_var(self, name: str) -> Any:
+        self._wait(self._readable(name))
+        return self._filled(name).value
+
+    async def aget(self, name: str) -> Any:
+        """`s[name]`, without holding up the event loop."""
+        await self._executor.run.until(self._readable(name))
+        return self._filled(name).value
+
+    def get_meta_info(self, name: str) -> dict[str, Any] | None:
+        self._wait(self._readable(name))
+        return self._filled(name).meta_info
+
+    def set_var(self, name: str, value: Any) -> None:
+        variable = Variable()
+        variable.fill(value, value if isinstance(value, str) else "")
+        self._executor.variables[name] = variable
+        self._executor.run.notify()
+
+    __getitem__ = get_var
+    __setitem__ = set_var
+
+    def __contains__(self, name: object) -> bool:
+        """Whether it is set, or a step that sets it has been queued."""
+        return name in self._executor.variables
+
+    # The whole state
+
+    def error(self) -> BaseException | None:
+        self._executor.check_not_held("wait for the state")
+        self._wait(self._settled)
+        return self._executor.error
+
+    def sync(self) -> None:
+        if (error := self.error()) is not None:
+            raise error
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        """`sync`, without holding up the event loop. No read waits after it."""
+        self._executor.check_not_held("wait for the state")
+        yield from self._executor.run.until(self._settled).__await__()
+        self.sync()
+        return self
+
+    def text(self) -> str:
+        self.sync()
+        return self._executor.transcript.text
+
+    def messages(self) -> list[dict[str, str]]:
+        self.sync()
+        return self._executor.transcript.messages()
+
+    @property
+    def ret_value(self) -> Any:
+        """What the body returned."""
+        if self._is_result:
+            self.sync()
+        return self._returned
+
+    def cancel(self) -> None:
+        """Abort the program's unfinished steps, and those of its forks."""
+        self._executor.run.cancel()
+
+    def __repr__(self) -> str:
+        return f"ProgramState({self._executor.transcript.text})"
+
+    # Streaming
+
+    def text_iter(self, var_name: str | None = None) -> Iterator[str]:
+        """New pieces of the whole text, or of one variable. Without `stream=True`, one piece."""
+        for item in self._follow(var_name):
+            if callable(item):
+                self._wait(item)
+            else:
+                yield item[0]
+
+    async def text_async_iter(
+        self, var_name: str | None = None, return_meta_data: bool = False
+    ) -> AsyncIterator[Any]:
+        for item in self._follow(var_name):
+            if callable(item):
+                await self._executor.run.until(item)
+            else:
+                yield item if return_meta_data and var_name else item[0]
+
+    def _follow(self, name: str | None) -> Iterator[Condition | tuple[str, Any]]:
+        """Yields conditions to wait for, and pieces with their meta info."""
+        executor, seen = self._executor, 0
+        streams = executor.run.settings.stream
+        if name is None:
+            executor.check_not_held("read the text")
+            over: Condition = self._settled
+            variable = None
+        else:
+            self._check_will_fill(name)
+            yield lambda: name in executor.variables or self._settled()
+            variable = executor.variables.get(name) or self._filled(name)
+            over = partial(getattr, variable, "done")
+
+        def text() -> str:
+            return (variable or executor.transcript).text
+
+        while True:
+            yield (lambda seen=seen: over() or len(text()) > seen) if streams else over  # type: ignore[misc]
+            ended = over()
+            if piece := text()[seen:]:
+                seen += len(piece)
+                yield piece, variable and variable.meta_info
+            if ended:
+                break
+        if (error := (variable or executor).error) is not None:
+            raise error
+
+    def _turn(self, role: str, expr: Appendable | None) -> Any:
+        if expr is None:
+            return self._open_turn(role)
+        self += turn(role, expr)
+        return None
+
+    @contextmanager
+    def _open_turn(self, role: str) -> Iterator[None]:
+        self += Expression(Boundary(role, True))
+        try:
+            yield
+        finally:
+            self += Expression(Boundary(role, False))
+
+    def _settled(self) -> bool:
+        executor = self._executor
+        return not (self._is_result and executor.run.in_body) and executor.idle()
+
+    def _readable(self, name: str) -> Condition:
+        variables = self._executor.variables
+        self._check_will_fill(name)
+        return lambda: variables[name].done if name in variables else self._settled()
+
+    def _check_will_fill(self, name: str) -> None:
+        executor = self._executor
+        if (
+            executor.held
+            and name in executor.variables
+            and executor.holds(executor.variables[name])
+        ):
+            executor.check_not_held(f"read {name!r}")
+
+    def _filled(self, name: str) -> Variable:
+        executor = self._executor
+        variable = executor.variables.get(name)
+        if (error := (variable or executor).error) is not None:
+            raise error
+        if variable is None:
+            raise KeyError(f"No variable is named {name!r}; there are {[*executor.variables]}.")
+        return variable
+
+    def _wait(self, condition: Condition) -> None:
+        run = self._executor.run
+        if self._in_coroutine and run.in_body and not condition():
+            warnings.warn(
+                "This read holds up the event loop. In an async program, use `await s.aget(name)`, "
+                "or `await s` first.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        try:
+            run.wait(condition)
+        except KeyboardInterrupt:
+            run.cancel()
+            raise
+
+
+class ProgramStateGroup(Sequence[ProgramState]):
+    """The children of one `fork`."""
+
+    def __init__(self, states: list[ProgramState], parent: Executor) -> None:
+        self.states = states
+        self._parent = parent
+        self._inherited = dict(parent.variables)
+        self._inherited_chars = 0
+        parent.enqueue(Action(self._measure))
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.states[index]
+
+    def __setitem__(self, index: int, state: ProgramState) -> None:
+        if state is not self.states[index]:  # `forks[i] += x` assigns the same state back
+            raise TypeError("A fork cannot be replaced. Append to it with +=.")
+
+    def __iadd__(
+        self, other: Appendable | Sequence[Appendable] | Callable[[int], Appendable]
+    ) -> Self:
+        """Append one thing to all, a list of one for each, or a function of the index."""
+        if isinstance(other, list | tuple) and len(other) != len(self):
+            raise InvalidRequestError(
+                f"There are {len(self)} forks and {len(other)} items to append. Give one for each."
+            )
+        for i, state in enumerate(self.states):
+            each: Any = other[i] if isinstance(other, list | tuple) else other
+            state += each(i) if callable(each) else each
+        return self
+
+    def join(self, mode: str = "gather_variable") -> None:
+        """Give the parent the children's new variables as lists, or else their new text."""
+        if mode not in _JOIN_MODES:
+            raise InvalidRequestError(f"mode must be one of {_JOIN_MODES}; got {mode!r}.", "mode")
+        parent = self._parent
+        endings, sources = [], dict[str, list[Variable]]()
+        for state in self.states:
+            child = state._executor
+            child.check_not_held("join")
+            endings.append(ending := Variable())
+            child.enqueue(Action(partial(self._end, child, ending), (ending,)))
+            for name, variable in child.variables.items():
+                if variable is not self._inherited.get(name):
+                    sources.setdefault(name, []).append(variable)
+        lists = {}
+        for name, variables in sources.items() if mode == "gather_variable" else ():
+            # The parent keeps a variable of its own, but not the list from an earlier join.
+            if name not in parent.variables or parent.variables[name].gathered:
+                lists[gathered := parent.declare(name)] = variables
+                gathered.gathered = True
+        appends = mode == "concate_and_append"
+        parent.enqueue(Action(partial(self._gather, endings, lists, appends), tuple(lists)))
+
+    def _measure(self) -> None:
+        self._inherited_chars = len(self._parent.transcript.text)
+
+    def _end(self, child: Executor, ending: Variable) -> None:
+        ending.fill(None, child.transcript.text)
+
+    async def _gather(
+        self, endings: list[Variable], lists: dict[Variable, list[Variable]], appends: bool
+    ) -> None:
+        for ending in endings:
+            await self._parent.run.until(partial(getattr, ending, "done"))
+            if ending.error is not None:
+                raise ending.error
+        for gathered, variables in lists.items():
+            gathered.fill([variable.value for variable in variables], "")
+        for ending in endings if appends else ():
+            self._parent.transcript.append(ending.text[self._inherited_chars :])

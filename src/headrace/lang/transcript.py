@@ -1,0 +1,82 @@
+"""A state's text, which only ever grows, and where the turns lie in it."""
+
+import copy
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+from headrace.lang.layout import Layout
+
+
+class _Turn(NamedTuple):
+    role: str
+    start: int
+    end: int
+
+
+class Transcript:
+    __slots__ = ("_after", "_roles", "_start", "_turns", "layout", "loose", "role", "text")
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.text = ""
+        self.role: str | None = None  # of the open turn
+        self.loose = ""  # the text that belongs to no turn
+        self._turns: list[_Turn] = []
+        self._roles: list[str] = []
+        self._start, self._after = 0, ""
+
+    def append(self, text: str) -> None:
+        self.text += text
+        if self.role is None:
+            self.loose = self.loose + text if self._roles else self.text
+
+    def open(self, role: str) -> None:
+        self._roles.append(role)
+        before, self._after = self.layout.affixes(self._roles)
+        self.text += before
+        self.role, self._start = role, len(self.text)
+
+    def close(self) -> None:
+        assert self.role is not None
+        self._turns.append(_Turn(self.role, self._start, len(self.text)))
+        self.text += self._after
+        self.role = None
+
+    def extended(self, text: str = "") -> Self:
+        twin = copy.copy(self)
+        twin._turns, twin._roles = [*self._turns], [*self._roles]
+        twin.append(text)
+        return twin
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self._roles)
+
+    @property
+    def content(self) -> str:
+        """Of the open turn."""
+        return self.text[self._start :] if self.role else ""
+
+    def messages(self) -> list[dict[str, str]]:
+        """The closed turns."""
+        return [{"role": r, "content": self.text[a:b].lstrip()} for r, a, b in self._turns]
+
+    def prompt(self, quote: Callable[[str], str] = str) -> str:
+        """What a model should continue, with `quote` applied to what users said.
+
+        A template may rewrite earlier turns, so a reply's prompt is rendered afresh.
+        """
+        turns, text = self._turns, self.text
+        if self.role == "assistant" and turns and not self.loose:
+            messages = [
+                {"role": role, "content": quote(text[a:b]) if role == "user" else text[a:b]}
+                for role, a, b in turns
+            ]
+            return self.layout.render(messages, reply=True) + self.content
+        pieces: list[str] = []
+        done = 0
+        for role, start, end in (*turns, (self.role, self._start, len(text))):
+            if role == "user":
+                pieces += text[done:start], quote(text[start:end])
+                done = end
+        return "".join([*pieces, text[done:]])

@@ -1,0 +1,48 @@
+"""Typed and structured values: what each looks like, and checking a reply against it."""
+
+import json
+import re
+from typing import Any
+
+from headrace.lang.errors import ProgramError
+from headrace.lang.options import Dtype, GenOptions
+
+PATTERNS: dict[Dtype, str] = {
+    "int": r"[-+]?[0-9]+",
+    "float": r"[-+]?[0-9]+(?:\.[0-9]+)?",
+    "str": r'"(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*"',
+    "bool": "True|False",
+}
+NUMBERS = ("int", "float")
+
+_THOUSANDS = re.compile(r"[-+]?[0-9]{1,3}(?:,[0-9]{3})+(?!,?[0-9])")
+
+
+def leading_number(text: str, dtype: Dtype) -> str:
+    """The number that `text` starts with, without thousands separators; or else nothing."""
+    text = text.lstrip()
+    if grouped := _THOUSANDS.match(text):
+        text = grouped[0].replace(",", "") + text[grouped.end() :]
+    found = re.match(PATTERNS[dtype], text)
+    return found[0] if found else ""
+
+
+def read_value(text: str, options: GenOptions, schema: Any) -> Any:
+    """What the variable gets. A value that was cut short must not pass for a whole one."""
+    try:
+        if schema is not None:
+            return schema.model_validate_json(text)
+        if options.json_schema is not None:
+            json.loads(text)
+        elif options.dtype and not re.fullmatch(PATTERNS[options.dtype], text):
+            raise ValueError(f"it is not a whole {options.dtype}")
+    except ValueError as error:
+        raise unusable(text, error) from error
+    return text
+
+
+def unusable(text: str, reason: object) -> ProgramError:
+    return ProgramError(
+        f"The reply {text!r:.300} does not have the shape that was asked for: {reason!s:.500}. "
+        "If it was cut short, raise max_tokens or remove the stop that ended it."
+    )

@@ -1,0 +1,37 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from headrace import InvalidRequestError
+from headrace.text.stop_patterns import PatternScanner
+
+
+@given(st.text("ab1 \n", max_size=12), st.sampled_from([r"\d\s", "a+b1", r"(?<=a)\d", r"\n\n|ba"]))
+def test_text_passes_up_to_the_first_match_to_be_completed(text, pattern):
+    scanner, passed = PatternScanner(["bbb"], [pattern]), ""
+    for char in text:
+        passed += scanner.feed(char)
+        if scanner.found is not None:
+            break
+    matches = (re.search(f"{pattern}|bbb", text[:end]) for end in range(len(text) + 1))
+    first = next(filter(None, matches), None)
+    assert passed + scanner.flush() == (text[: first.start()] if first else text)
+
+
+def test_only_what_may_start_a_match_is_held_back():
+    scanner = PatternScanner([], [r"\d\d!"])
+    assert [scanner.feed(piece) for piece in ("a1", "2", "b", "34!c")] == ["a", "", "12b", ""]
+    assert scanner.found == "34!"
+
+
+@pytest.mark.parametrize("pattern", ["(", "a*", "(a{999}){999}", "(" * 30 + "a" + ")+" * 30])
+def test_unusable_patterns_are_refused(pattern):
+    with pytest.raises(InvalidRequestError, match="stop_regex"):
+        PatternScanner([], [pattern])
+
+
+def test_endless_backtracking_is_cut_off():
+    with pytest.raises(InvalidRequestError, match="too long"):
+        PatternScanner([], [r"(a|aa|a\B)+\1$"]).feed("a" * 200 + "b")
