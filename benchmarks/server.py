@@ -52,7 +52,7 @@ def serving(model):
 
 def over_http(url, model, workload):
     with tempfile.TemporaryDirectory() as folder:
-        return bench.measure(url, model, workload, Path(folder))
+        return bench.measure(url, model, workload, Path(folder, "run"))
 
 
 def spread(values, digits):

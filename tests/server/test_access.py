@@ -2,12 +2,14 @@
 
 import json
 import re
+import socket
 
 import pytest
 
 from headrace.contract.errors import SettingsError
 from headrace.server import body as bodies
 from headrace.server.app import ROUTES
+from headrace.server.connection import MAX_HEAD_BYTES
 from headrace.server.options import ServerOptions
 from headrace.server.run import bind
 from tests.server.support import BODIES, Client
@@ -93,6 +95,8 @@ def nested(depth):
         (lambda: nested(bodies.MAX_DEPTH + 1), 400),
         (lambda: b"[" * 100_000, 400),
         (lambda: json.dumps({"prompt": "a", "user": [[]] * bodies.MAX_CONTAINERS}), 413),
+        (lambda: b'{"prompt": [%b0]}' % (b"0," * bodies.MAX_ITEMS), 413),
+        (lambda: json.dumps({"prompt": "a", "user": "," * bodies.MAX_ITEMS}), 200),
         (lambda: iter([b" " * bodies.MAX_BODY_BYTES, b" "]), 413),
         (lambda: '{"prompt": "a"}'.encode("utf-16"), 400),
         (lambda: b'{"prompt": "\xff"}', 400),
@@ -108,6 +112,19 @@ def test_bodies(server, make, status):
 
 def test_an_oversized_body_is_refused_before_it_is_sent(server):
     assert server.ask(TEXT, b"", {"content-length": bodies.MAX_BODY_BYTES + 1}).status == 413
+
+
+def test_endless_headers_and_silent_connections_are_cut_off(serve, monkeypatch):
+    monkeypatch.setattr("headrace.server.http._KEEP_ALIVE_S", 1)
+    server, opening = serve(ScriptedEngine()), b"GET /health HTTP/1.1\r\nx: "
+    for sent, answer in (
+        (b"", b""),
+        (opening, b""),
+        (opening.ljust(MAX_HEAD_BYTES + 1, b"a"), b"HTTP/1.1 400"),
+    ):
+        with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+            connection.sendall(sent)
+            assert connection.recv(12) == answer
 
 
 def test_a_fault_of_ours_is_a_500_that_quotes_nothing(serve, caplog):

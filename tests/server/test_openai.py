@@ -4,14 +4,20 @@ import json
 
 import openai
 import pytest
+from msgspec.structs import replace
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 from headrace.contract.engine import Sampling
 from headrace.contract.settings import EngineSettings
-from tests.server.support import CITY, HI, WEATHER, call
+from tests.server.support import BODIES, CITY, HI, WEATHER, call
 from tests.support import templates
 from tests.support.scripted import ScriptedEngine, byte_tokenizer
+
+# The SDK marks completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 M = "scripted"
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -132,6 +138,27 @@ def test_streams_are_ascii_and_split_no_character(server):
     assert [*filter(None, texts)] == [*server.engine.script]
 
 
+@pytest.mark.parametrize(
+    ("max_tokens", "expected"), [(99, ("one two ", "stop")), (13, ("one two three", "length"))]
+)
+def test_a_stop_string_is_held_back_only_while_it_may_come(server, max_tokens, expected):
+    server.engine.script = "one two three four"
+    events = server.ok(TEXT, prompt="a", stop="three four", max_tokens=max_tokens, stream=True)
+    choices = [event["choices"][0] for event in events]
+    assert ("".join(c["text"] for c in choices), choices[-1]["finish_reason"]) == expected
+
+
+def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(serve):
+    files = byte_tokenizer("<|endoftext|>{{ messages[0].content }}")
+    tokenizer = Tokenizer.from_str(files.definition)
+    bos = "<|endoftext|>"
+    tokenizer.post_processor = TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 2)])
+    server = serve(ScriptedEngine("", replace(files, definition=tokenizer.to_str())))
+    for path, body in BODIES.items():
+        server.ok(path, **body)
+    assert [r.token_ids for r in server.engine.requests] == [tokenizer.encode("Hi").ids] * 5
+
+
 def test_the_sdk_assembles_reasoning_and_parallel_calls(server):
     server.engine.script = f"<think>hm</think>Wait.{call('Oslo')}\n{call('Rome')}"
     asked = {"model": M, "messages": HI, "tools": [WEATHER]}
@@ -207,6 +234,7 @@ def test_constraints_reach_the_engine(server, fields, trace):
         (TEXT, {"stop": ["a"] * 257}, "stop"),
         (TEXT, {"logprobs": -1}, "logprobs"),
         (TEXT, {"prompt_logprobs": 21}, "prompt_logprobs"),
+        (TEXT, {"prompt": "a" * 999, "n": 999, "echo": True, "logprobs": 9}, "logprobs"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 3}, "best_of"),
         (TEXT, {"use_beam_search": True}, "use_beam_search"),

@@ -2,9 +2,11 @@
 
 import json
 import random
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from typing import Literal
 
 import openai
@@ -17,6 +19,9 @@ from tests.server.fuzz import assert_no_server_error
 from tests.server.support import CITY, WEATHER, Client, Reply, as_process, launch
 from tests.support.engines import wait_until
 from tests.support.models import GPT2, PROSE, SMOLLM
+
+# The SDK marks completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 TEXT = "/v1/completions"
 ASK = [{"role": "user", "content": "What is the capital of Norway?"}]
@@ -146,8 +151,13 @@ def test_a_dead_or_frozen_engine_fails_its_requests_and_health(tmp_path, how):
         assert server.ask("/health").status == server.ask(TEXT, LONG).status == 503
 
 
-def test_a_drain_has_a_deadline(tmp_path):
-    with as_process(tmp_path, SMOLLM, "--shutdown-timeout", 0) as server:
+def test_a_killed_server_can_start_again_at_once_and_its_drain_has_a_deadline(tmp_path):
+    with as_process(tmp_path, SMOLLM) as killed:
+        [engine] = psutil.Process(killed.process.pid).children()
+        running = killed.send(TEXT, LONG).getresponse()
+    wait_until(lambda: gone(engine))
+    with as_process(tmp_path, SMOLLM, "--shutdown-timeout", 0, "--port", killed.port) as server:
+        assert server.port == killed.port
         running = server.send(TEXT, LONG).getresponse()
         server.process.terminate()
         assert "shutting down" in Reply(running).events[-1]["error"]["message"]
@@ -185,3 +195,11 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(flag in done.stdout for flag in ("--api-key", "--max-num-seqs"))
     assert not any(name in done.stderr for name in ("torch", "numba", "uvicorn", "starlette"))
+
+
+def test_the_manuals_example(real, capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
+    example = manual.split("```python\n")[1].split("```")[0]
+    ours = {"http://127.0.0.1:8000": real.url, "unused": real.key, SMOLLM: "smol"}
+    exec(re.sub("|".join(ours), lambda found: ours[found[0]], example), {})
+    assert capsys.readouterr().out.strip()

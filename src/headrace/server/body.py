@@ -20,11 +20,12 @@ logger = logging.getLogger(__name__)
 MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 128
 MAX_CONTAINERS = 200_000  # arrays and objects, each of which costs far more than its two bytes
+MAX_ITEMS = 2_000_000  # in all of those; building them holds the GIL
 UPLOAD_TIMEOUT_S = 120
 
 _MAX_LOGGED_NAMES = 1000
 _logged_names: set[str] = set()
-_NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{}'})
+_NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{},'})
 
 
 class Refused(NamedTuple):
@@ -74,13 +75,18 @@ def decode_object(data: bytes, what: str = "The body") -> dict[str, Any]:
 
 
 def _check_structure(data: bytes, what: str) -> None:
-    """Looks at the brackets outside strings, before any object is built for them."""
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH:
+    """Looks at the punctuation outside strings, before any object is built for it."""
+    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH and data.count(b",") < MAX_ITEMS:
         return
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    brackets = re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""))
-    if len(brackets) > 2 * MAX_CONTAINERS:
-        raise HttpError(413, f"{what} has over {MAX_CONTAINERS} arrays and objects. Send fewer.")
+    marks = re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""), count=MAX_ITEMS)
+    brackets = marks.replace(b",", b"")
+    if len(brackets) > 2 * MAX_CONTAINERS or len(marks) - len(brackets) >= MAX_ITEMS:
+        raise HttpError(
+            413,
+            f"{what} has over {MAX_CONTAINERS} arrays and objects, or over {MAX_ITEMS} items in "
+            "them. Send less at a time.",
+        )
     if max(accumulate(1 if mark in b"[{" else -1 for mark in brackets), default=0) > MAX_DEPTH:
         raise InvalidRequestError(f"{what} is nested over {MAX_DEPTH} deep. Flatten it.")
 

@@ -22,6 +22,7 @@ from headrace.server.replies import EventStream, EventWriter
 from headrace.server.service import Service
 
 MAX_SEQUENCES = 4096  # of one request: its prompts times its choices
+MAX_PROMPT_LOGPROBS = 4_000_000  # in one reply; a short request can ask for gigabytes of them
 _LIGHT_BODY_BYTES = 1 << 18
 
 
@@ -69,6 +70,12 @@ class Call:
 
     def submit(self, jobs: Sequence[Job]) -> AsyncStream:
         self.admit(sum(len(job.requests) for job in jobs))
+        if (count := sum(map(_prompt_logprobs, jobs))) > MAX_PROMPT_LOGPROBS:
+            raise InvalidRequestError(
+                f"The reply would hold {count} logprobs of prompts, and the limit is "
+                f"{MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, choices or alternatives.",
+                "logprobs",
+            )
         self._streams.append(stream := self.llm.submit(jobs))
         stream.watch(Stopwatch(self.service.metrics, stream.batch, self._arrival))
         return stream
@@ -91,6 +98,14 @@ class Call:
         for stream in self._streams:
             stream.close()
             self.service.metrics.finished["abort"] += stream.batch.aborted
+
+
+def _prompt_logprobs(job: Job) -> int:
+    first = job.requests[0]
+    if first.prompt_logprobs is None:
+        return 0
+    positions = first.prompt_length - first.prompt_logprobs_from
+    return positions * (first.prompt_logprobs + 1) * len(job.requests)
 
 
 Handler = Callable[[Call], Awaitable[Response]]

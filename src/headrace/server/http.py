@@ -16,6 +16,7 @@ from headrace.contract.engine import Engine, Request
 from headrace.contract.errors import EngineError
 from headrace.contract.settings import EngineSettings
 from headrace.server.app import create_app
+from headrace.server.connection import Connection
 from headrace.server.options import ServerOptions
 from headrace.server.run import cannot_listen
 from headrace.server.service import Service
@@ -34,7 +35,7 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             create_app(self.service),
             loop="uvloop",
-            http="httptools",
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -27,6 +27,7 @@ _SYNONYMS = {
     "exclude_input_from_output": "exclude_input_in_output",
 }
 _NO_BEAMS = Refused("There is no beam search: set num_return_sequences instead.", (1,))
+_NO_GUIDES = Refused("Use /v1/completions with structured_outputs.")
 _NO_LOGITS = Refused("Set return_log_probs, or use /v1/completions with logprobs.")
 
 
@@ -38,7 +39,8 @@ class _Body(Fields, kw_only=True):
         "return_generation_logits": _NO_LOGITS,
         "logprobs": _NO_LOGITS,
         "embedding_bias_words": Refused("Use /v1/completions with logit_bias."),
-        "guided_decoding_guide": Refused("Use /v1/completions with structured_outputs."),
+        "guided_decoding_guide": _NO_GUIDES,
+        "guided_decoding_guide_type": _NO_GUIDES,
         "image": Refused("Only text is supported. Remove it."),
     }
     hints = frozenset({"pad_id"})  # nothing is padded

@@ -14,7 +14,7 @@ from headrace.text.detokenize import Pieces
 from headrace.text.messages import Message, plain_data, read_messages
 from headrace.text.template import ChatTemplate, compile_template
 
-# Longer texts are encoded without the GIL. For shorter ones, winning it back costs more.
+# Longer texts are encoded and decoded without the GIL. For shorter ones, winning it back costs more.
 _GIL_FREE_CHARS = 2000
 # Marks a place that no token may span. It is random so that no input can hold it.
 _SEAM = secrets.token_hex(16)
@@ -65,8 +65,10 @@ class Tokenizer:
         return ids
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        text: str = self._inner.decode(list(token_ids), skip_special_tokens=skip_special_tokens)
-        return text
+        ids = list(token_ids)
+        if len(ids) < _GIL_FREE_CHARS:
+            return str(self._inner.decode(ids, skip_special_tokens=skip_special_tokens))
+        return str(self._inner.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
 
     def convert_ids_to_tokens(self, token_ids: Iterable[int]) -> list[str]:
         return [self._inner.id_to_token(id) or "" for id in token_ids]

@@ -64,8 +64,9 @@ class _StructuredOutputs(Fields):
     refused: ClassVar[Mapping[str, Refused]] = {
         "whitespace_pattern": _NO_WHITESPACE,
         "disable_any_whitespace": _NO_WHITESPACE,
+        "disable_additional_properties": Refused("Set additionalProperties in the schema."),
     }
-    hints = frozenset({"disable_fallback", "disable_additional_properties"})
+    hints = frozenset({"disable_fallback"})
 
     json: dict[str, Any] | str | None = None
     regex: str | None = None
