@@ -136,7 +136,7 @@ def test_attention_is_right_however_it_is_cut(backend, layer):
     np.testing.assert_array_equal(backend.logits(), expected)
 
 
-def test_cache_saturates(backend):
+def test_huge_value_stays_finite(backend):
     x, layer = np.array([[1, 1, 1e3]], np.float32), Attention(1, 1, 1, 1.0)
     square = Linear(weight(np.diag(x[0])))
     got = apply(backend, x, lambda ops, rows: ops.attention(ops.linear(rows, square), layer))

@@ -12,7 +12,7 @@ from headrace.engine.pages import extend_keys
 from tests.support.engines import Reader, local_engine, run
 from tests.support.models import random_ids, save_tiny
 
-PAGE_BYTES = 8192  # of the tiny Llama
+PAGE_BYTES = 8704  # of the tiny Llama
 
 
 @pytest.fixture
@@ -75,16 +75,16 @@ def test_preemption_changes_nothing(tiny_llama, engine):  # C4
 
 
 def test_small_pool_lowers_the_context(tiny_llama, caplog):  # C5, P8
-    with local_engine(tiny_llama, kv_cache_memory="64KiB") as engine:
+    with local_engine(tiny_llama, kv_cache_memory="68KiB") as engine:
         assert "holds 128 tokens" in caplog.text
         with pytest.raises(ContextLengthError, match=r"200 tokens.*128"):
             run(engine, Request("long", random_ids(200), 1))
         [answer] = run(engine, Request("short", random_ids(100), 500))
         assert (len(answer.tokens), answer.finish_reason) == (28, "length")
-    with pytest.raises(SettingsError, match=r"needs 8,192 bytes.* 100 are available"):
+    with pytest.raises(SettingsError, match=r"needs 8,704 bytes.* 100 are available"):
         local_engine(tiny_llama, kv_cache_memory=100)
-    with pytest.raises(SettingsError, match="context of 256 tokens needs 131,072 bytes"):
-        local_engine(tiny_llama, kv_cache_memory="64KiB", max_model_len=256)
+    with pytest.raises(SettingsError, match="context of 256 tokens needs 139,264 bytes"):
+        local_engine(tiny_llama, kv_cache_memory="68KiB", max_model_len=256)
 
 
 def test_priority_orders_the_queue_and_preempts(tiny_llama):
@@ -117,7 +117,9 @@ def test_windows_free_their_old_pages(tmp_path):
     with local_engine(tmp_path) as roomy:
         expected = run(roomy, *requests)
         assert run(roomy, requests[4])[0].cached_tokens == 400
-    with local_engine(tmp_path, kv_cache_memory=90 * 4096, max_num_batched_tokens=64) as tight:
+    with local_engine(
+        tmp_path, kv_cache_memory=45 * PAGE_BYTES, max_num_batched_tokens=64
+    ) as tight:
         assert tight.describe().max_model_len == 512
         assert run(tight, *requests) == expected
         assert (tight.stats().preemptions > 0, tight.stats().pages_used) == (True, 0)

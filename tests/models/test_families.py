@@ -164,12 +164,22 @@ def plant_before_products(model):
                 reader.weight.data[:, [5, 130, 400]] /= 1e4
 
 
+def plant_in_heads(model):
+    """The same for a value channel and a rotating pair of key channels, in the first KV head."""
+    for layer in model.model.layers:
+        attention = layer.self_attn
+        attention.v_proj.weight.data[5] *= 1e4
+        attention.o_proj.weight.data[:, [5, 69, 133]] /= 1e4
+        attention.k_proj.weight.data[[7, 39]] *= 1e4
+        attention.q_proj.weight.data[7:192:32] /= 1e4
+
+
 def plant_in_residual(model):
     """Make an early layer write huge values, which every later layer then has to carry."""
     model.model.layers[2].mlp.down_proj.weight.data[[5, 130, 400]] *= 1e4
 
 
-@pytest.mark.parametrize("plant", [plant_before_products, plant_in_residual])
+@pytest.mark.parametrize("plant", [plant_before_products, plant_in_heads, plant_in_residual])
 def test_huge_activation_channels_cost_no_accuracy(tmp_path, plant):
     model, ids = reference_model(SMOLLM), prose_ids(SMOLLM)[:200]
     plant(model)

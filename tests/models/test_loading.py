@@ -115,7 +115,7 @@ def test_cache_fits_the_cgroup(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(host, "_MOUNT", tmp_path)
     assert (host.free_memory_bytes(), host.usable_cores()) == (300 << 20, 1)
     with local_engine(folder) as engine:
-        assert 50 << 20 < engine.stats().pages_total * 8192 < 300 << 20
+        assert 50 << 20 < engine.stats().pages_total * 8704 < 300 << 20
     with pytest.raises(SettingsError, match="Lower kv_cache_memory"):
         local_engine(folder, kv_cache_memory="1GiB")
 

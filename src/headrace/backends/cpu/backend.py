@@ -1,6 +1,7 @@
 """`Backend` on the CPU."""
 
 from collections.abc import Iterator, Sequence
+from socket import socket
 from typing import Any
 
 import numpy as np
@@ -10,47 +11,57 @@ from headrace.backends import host
 from headrace.backends.backend import Capacity, Defaults, Draw, Drawn, Forward, Span
 from headrace.backends.cpu import simd
 from headrace.backends.cpu.pool import Pool
-from headrace.backends.cpu.recorder import Recorder, page_values
+from headrace.backends.cpu.recorder import Recorder, page_words
 from headrace.backends.cpu.recurrence import state_values
 from headrace.backends.cpu.sampler import Sampler
 from headrace.backends.cpu.step import Step
-from headrace.backends.cpu.weights import WeightStore
+from headrace.backends.cpu.weights import WeightStore, estimate_bytes, weight_bits
 from headrace.backends.ops import Attention, DeltaRule
+from headrace.backends.ranks import Ranks, Seat
 
 _WORKING_BYTES = 128 << 20  # activations, logits and the tensor being converted
 
 
 class CpuBackend:
-    name = f"cpu int16 {simd.TRIPLE} fma={simd.FUSED} half={simd.NATIVE_HALF}"
     # Other programs keep most of the memory.
     defaults = Defaults(step_tokens=512, cache_share=0.4, paced=True, step_cost=6.0)
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, quantization: str | None = None) -> None:
+        self._bits = weight_bits(quantization)
+        self.name = f"cpu int{self._bits} {simd.TRIPLE} fma={simd.FUSED} half={simd.NATIVE_HALF}"
         self._pool = Pool(threads or host.usable_cores())
+        self._ranks: Ranks | None = None
 
     def free_bytes(self, share: float | None) -> int:
         return int(host.free_memory_bytes() * (share or 1))
 
     def needed_bytes(self, parameters: int, forward: Forward, capacity: Capacity) -> int:
-        return 2 * parameters + _WORKING_BYTES
+        return estimate_bytes(parameters, self._bits) + _WORKING_BYTES
 
     def page_bytes(self, layer: Attention) -> int:
-        return 2 * page_values(layer)
+        return 4 * page_words(layer)
 
     def state_bytes(self, layer: DeltaRule) -> int:
         return 4 * state_values(layer)
 
+    def join(self, seat: Seat, listener: socket | None) -> None:
+        self._ranks = Ranks(seat, listener)
+
     def load(self, forward: Forward, capacity: Capacity) -> str:
-        self._step, weights = Step(capacity, self._pool.threads), WeightStore(self._pool)
+        self._step = Step(capacity, self._pool.threads)
+        weights = WeightStore(self._pool, self._bits)
         recorder = Recorder(self._step, weights, capacity)
+        recorder.ranks = self._ranks
         self._logits = forward(recorder)
-        self._program, self._caches = recorder.tape.finish(self._pool.threads), recorder.caches
+        self._stages, self._caches = recorder.tape.stages(self._pool.threads), recorder.caches
         self._sampler, self._states = Sampler(self._logits, self._pool), recorder.states
         return weights.digest.hexdigest()
 
     def forward(self, spans: Sequence[Span]) -> None:
         self._step.fill(spans)
-        self._pool.run(self._program)
+        for program, exchange in self._stages:
+            self._pool.run(program)
+            exchange()
 
     def sample(self, draws: Sequence[Draw]) -> Drawn:
         return self._sampler.sample(draws)
@@ -65,7 +76,7 @@ class CpuBackend:
     def write_pages(self, pages: Sequence[int], content: NDArray[np.uint8]) -> None:
         index = np.asarray(pages)
         ends = np.cumsum([len(index) * cache.shape[1] for cache in self._caches])
-        layers = np.split(content.view(np.uint16), ends[:-1])
+        layers = np.split(content.view(np.int32), ends[:-1])
         for cache, values in zip(self._caches, layers, strict=True):
             cache[index] = values.reshape(len(index), cache.shape[1])
 
@@ -80,9 +91,9 @@ class CpuBackend:
     def _pieces(self, slot: int, pages: Sequence[int]) -> Iterator[tuple[NDArray[Any], ...]]:
         """Equal runs of a slot and of the pages that hold its snapshot."""
         rooms = (cache[page] for page in pages for cache in self._caches)
-        room = np.empty(0, np.uint16)
+        room = np.empty(0, np.int32)
         for layer in self._states:
-            rest = layer[slot].view(np.uint16)
+            rest = layer[slot].view(np.int32)
             while len(rest):
                 room = room if len(room) else next(rooms)
                 size = min(len(rest), len(room))
@@ -91,5 +102,5 @@ class CpuBackend:
 
     def close(self) -> None:
         self._pool.close()
-        for name in ("_logits", "_program", "_caches", "_sampler", "_states"):
+        for name in ("_logits", "_stages", "_caches", "_sampler", "_states"):
             vars(self).pop(name, None)

@@ -4,21 +4,25 @@ import itertools
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.backend import PAGE, Capacity
-from headrace.backends.cpu import attention, elementwise, linear, recurrence
+from headrace.backends.cpu import attention, collectives, elementwise, heads, linear, recurrence
+from headrace.backends.cpu.balance import head_factors
 from headrace.backends.cpu.experts import Mixture
 from headrace.backends.cpu.memory import reserve, round_up
+from headrace.backends.cpu.panels import PANEL
 from headrace.backends.cpu.products import SPARE_ROWS, Products
 from headrace.backends.cpu.simd import LANES
 from headrace.backends.cpu.step import JOB_TOKENS, RowSet, Step
 from headrace.backends.cpu.tape import Items, Tape
-from headrace.backends.cpu.weights import PANEL, WeightStore
+from headrace.backends.cpu.weights import WeightStore
 from headrace.backends.ops import Attention, DeltaRule, Experts, Linear, Norm, Rope, Weight
+from headrace.backends.ranks import Ranks
 
 
 @dataclass(eq=False)
@@ -26,14 +30,15 @@ class Rows:
     data: NDArray[np.float32]  # [rows, width], padded with zero columns
     width: int
     of: RowSet
+    source: tuple[Linear, Norm | None] | None = None  # the product that made these rows
 
     @property
     def stride(self) -> int:
         return int(self.data.shape[1])
 
 
-def page_values(layer: Attention) -> int:
-    return layer.kv_heads * 2 * PAGE * round_up(layer.head_dim, LANES)
+def page_words(layer: Attention) -> int:
+    return layer.kv_heads * heads.head_words(layer.head_dim)
 
 
 def _each_row(rows: RowSet) -> Items:
@@ -43,7 +48,8 @@ def _each_row(rows: RowSet) -> Items:
 class Recorder:
     def __init__(self, step: Step, weights: WeightStore, capacity: Capacity) -> None:
         self.tape = Tape()
-        self.caches: list[NDArray[np.uint16]] = []  # [page, values] for each layer of a group
+        self.ranks: Ranks | None = None
+        self.caches: list[NDArray[np.int32]] = []  # [page, words] for each layer of a group
         self.states: list[NDArray[np.float32]] = []  # [slot, values] for each recurrent layer
         self._attention_layers = itertools.count()
         self._mixture: Mixture | None = None
@@ -69,6 +75,7 @@ class Recorder:
         width = outputs >> layer.gated
         out = residual or self._rows(width, x.of)
         assert (inputs, width, x.of) == (x.width, out.width, out.of)
+        out.source = layer, norm
         self._products.multiply(
             x.data, [layer], out.data, x.of.count, norm=norm, accumulate=residual is not None
         )
@@ -124,8 +131,9 @@ class Recorder:
         assert (qkv.width, qkv.of) == ((layer.heads + 2 * layer.kv_heads) * dim, step.tokens)
         page_group, shelf = self._capacity.place(next(self._attention_layers))
         if shelf == len(self.caches):
-            self.caches.append(reserve((self._capacity.pages, page_values(layer)), np.uint16))
-        assert self.caches[shelf].shape[1] == page_values(layer)
+            self.caches.append(reserve((self._capacity.pages, page_words(layer)), np.int32))
+        assert self.caches[shelf].shape[1] == page_words(layer)
+        reading, writing = head_factors(layer, qkv.source)
         shared: dict[str, Any] = {
             "qkv": qkv.data,
             "positions": step.positions,
@@ -137,14 +145,15 @@ class Recorder:
             "cache": self.caches[shelf],
         }
         self.tape.record(
-            attention.write_cache,
+            heads.write_cache,
             Items(step.tokens.count, PAGE),
-            scratch_bytes=8 * (dim + 2 * LANES),
+            scratch_bytes=8 * (dim + 3 * LANES),
             rows=step.tokens.count,
             stride=qkv.stride,
             heads=layer.heads,
             dim=dim,
-            **self._head_arguments(layer.key_norm, dim, 1.0),
+            gain=self._weights.keep(writing),
+            eps=layer.key_norm.eps if layer.key_norm else -1.0,
             **shared,
         )
         rows = step.outputs if outputs_only else step.tokens
@@ -162,7 +171,8 @@ class Recorder:
             head_dim=dim,
             window=layer.window or self._capacity.context,
             out=out.data,
-            **self._head_arguments(layer.query_norm, dim, layer.scale * linear.LOG2_E),
+            gain=self._weights.keep(reading),
+            eps=layer.query_norm.eps if layer.query_norm else -1.0,
             **shared,
         )
         return out
@@ -181,6 +191,18 @@ class Recorder:
         )
         return out
 
+    def sum_ranks(self, x: Rows) -> Rows:
+        assert self.ranks
+        self.tape.split(partial(collectives.sum_ranks, self.ranks, x.of.count, x.data))
+        return x
+
+    def join_ranks(self, x: Rows, widths: tuple[int, ...]) -> Rows:
+        assert self.ranks
+        out = self._rows(sum(widths), x.of)
+        arguments = (self.ranks, x.of.count, x.data, widths, out.data)
+        self.tape.split(partial(collectives.join_ranks, *arguments))
+        return out
+
     def _rows(self, width: int, of: RowSet) -> Rows:
         """A buffer, which later ops reuse once the model has let go of it."""
         idle = self._idle[width, of]
@@ -189,17 +211,13 @@ class Recorder:
         weakref.finalize(rows, idle.append, rows.data)
         return rows
 
-    def _head_arguments(self, norm: Norm | None, dim: int, scale: float) -> dict[str, Any]:
-        gain = self._weights.vector(norm.gain if norm else None, dim, 1) * scale
-        return {"gain": self._weights.keep(gain), "eps": norm.eps if norm else -1.0}
-
     def _angles(self, rope: Rope | None) -> NDArray[np.float32]:
         """Computed once a step for all the layers that use `rope`."""
         if rope is not None and rope not in self._turns:
             half, tokens = len(rope.frequencies), self._step.tokens
             self._turns[rope] = reserve(2 * half * tokens.capacity + LANES, np.float32)
             self.tape.record(
-                attention.angles,
+                heads.angles,
                 _each_row(tokens),
                 rows=tokens.count,
                 positions=self._step.positions,

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.cpu.attention import read_head
 from headrace.backends.cpu.elementwise import sigmoid
+from headrace.backends.cpu.heads import read_head
 from headrace.backends.cpu.kernel import F32, I32, I64, Kernel, inlined
 from headrace.backends.cpu.machine import advance
 from headrace.backends.cpu.memory import round_up
@@ -124,7 +124,7 @@ def _recur(
 ) -> None:
     head, span = divmod(item, span_count[0])
     depth, columns = key_dim + key_dim % 2, (dim + LANES - 1) // LANES * LANES
-    key, value = advance(query, depth + LANES), advance(query, 2 * (depth + LANES))
+    key, value = advance(query, depth + 2 * LANES), advance(query, 2 * (depth + 2 * LANES))
     state = advance(matrices, spans[4 * span + 2] * state_stride + head * depth * columns)
     if spans[4 * span + 3] == 0:
         for k in range(0, depth * columns, LANES):
@@ -185,7 +185,7 @@ def record_delta_rule(
     tape.record(
         _recur,
         Items(step.span_count, times=layer.value_heads),
-        scratch_bytes=4 * (2 * layer.key_dim + layer.value_dim + 4 * LANES),
+        scratch_bytes=4 * (2 * layer.key_dim + layer.value_dim + 8 * LANES),
         convolved=convolved,
         convolved_stride=convolved.shape[1],
         key_heads=layer.key_heads,

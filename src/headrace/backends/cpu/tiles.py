@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from headrace.backends.cpu import simd
-from headrace.backends.cpu.simd import F32V, I16, I32, I64, LANES, Vec, f32v, i32v
+from headrace.backends.cpu.simd import F32V, I16, I32, I64, LANES, Vec, i32v
 
 
 def _cells(tile: Any) -> list[tuple[int, int]]:
@@ -31,7 +31,7 @@ def load_tile(_: Any, like: Any, p: Any, stride: Any) -> Any:
         tile = a[0]
         for r, j in _cells(like):
             value = b.load(_cell_address(b, a[1], a[2], r, j), align=1)
-            tile = b.insert_value(tile, value, [r, j])
+            tile = b.insert_value(tile, b.bitcast(value, tile.type.element.element), [r, j])
         return tile
 
     return like(like, p, types.int64), emit
@@ -50,7 +50,7 @@ def store_tile(_: Any, p: Any, stride: Any, tile: Any) -> Any:
     return types.void(p, types.int64, tile), emit
 
 
-def _pair_products(b: Any, x: Any, w: Any, sums: Any) -> Any:
+def pair_products(b: Any, x: Any, w: Any, sums: Any) -> Any:
     """Each int32 lane holds two int16s: sums + x.low * w.low + x.high * w.high."""
     pairs, wide = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
     products = b.mul(*(b.sext(b.bitcast(v, pairs), wide) for v in (x, w)))
@@ -60,11 +60,7 @@ def _pair_products(b: Any, x: Any, w: Any, sums: Any) -> Any:
 
 @intrinsic
 def outer(_: Any, tile: Any, x: Any, stride: Any, w: Any, offsets: Any) -> Any:
-    """tile[r][j] += x[r * stride] * (the vector at w + offsets[j]).
-
-    A float tile takes floats. An int32 tile takes pairs of int16, addressed as int32.
-    """
-    step = simd.multiply_add if tile.dtype.dtype == f32v else _pair_products
+    """tile[r][j] += x[r * stride] * (the vector at w + offsets[j]), on pairs of int16."""
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
         sums = a[0]
@@ -75,7 +71,7 @@ def outer(_: Any, tile: Any, x: Any, stride: Any, w: Any, offsets: Any) -> Any:
         for r in range(tile.count):
             factor = simd.broadcast(b, b.load(b.gep(a[1], [b.mul(a[2], I64(r))])))
             for j, column in enumerate(columns):
-                updated = step(b, factor, column, b.extract_value(sums, [r, j]))
+                updated = pair_products(b, factor, column, b.extract_value(sums, [r, j]))
                 sums = b.insert_value(sums, updated, [r, j])
         return sums
 
