@@ -117,8 +117,14 @@ def test_the_engine_outlives_bad_requests_and_the_log_holds_no_secret(real):
     assert not any(word in log for word in ("private", "first-key", "Traceback"))
 
 
-def test_gpt2s_limits_then_a_drain(tmp_path):
-    with as_process(tmp_path, GPT2, "--shutdown-timeout", 600) as server:
+def test_gpt2_with_a_template_its_limits_then_a_drain(tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("Q: {{ messages[0].content }}", encoding="utf-8-sig")
+    flags = ("--shutdown-timeout", 600, "--chat-template", template)
+    with as_process(tmp_path, GPT2, *flags) as server:
+        chat = server.ok("/v1/chat/completions", messages=ASK, max_tokens=1, return_token_ids=True)
+        prompt = server.ok("/detokenize", tokens=chat["prompt_token_ids"])["prompt"]
+        assert prompt == f"Q: {ASK[0]['content']}"
         with pytest.raises(openai.BadRequestError, match=r"1100 tokens.* 1024"):
             server.openai.completions.create(model=GPT2, prompt=[5] * 1100, stream=True)
         ids = server.ok("/tokenize", prompt=PROSE[:8000])["tokens"][:1000]

@@ -43,6 +43,7 @@ class Fields(msgspec.Struct, kw_only=True):
     keeps_null: ClassVar[frozenset[str]] = frozenset()
 
 
+T = TypeVar("T")
 F = TypeVar("F", bound=Fields)
 
 
@@ -103,9 +104,6 @@ def read_fields(given: Mapping[str, Any], kind: type[F]) -> F:
         elif name not in kind.hints:
             _log_unknown(name[:64])
     return convert(values, kind)
-
-
-T = TypeVar("T")
 
 
 def convert(value: Any, kind: type[T], param: str | None = None) -> T:

@@ -16,7 +16,7 @@ from headrace.api.async_stream import AsyncStream
 from headrace.api.job import Job
 from headrace.api.results import RequestOutput
 from headrace.contract.errors import InvalidRequestError
-from headrace.server.body import F, decode_object, read_fields, receive_body
+from headrace.server.body import F, T, decode_object, read_fields, receive_body
 from headrace.server.metrics import Stopwatch
 from headrace.server.replies import EventStream, EventWriter
 from headrace.server.service import Service
@@ -41,13 +41,15 @@ class Call:
     def llm(self) -> AsyncLLM:
         return self.service.llm
 
+    async def digest(self, work: Callable[[], T]) -> T:
+        """Do work that grows with the body: on a thread, if that is large."""
+        return work() if len(self.body) < _LIGHT_BODY_BYTES else await asyncio.to_thread(work)
+
     async def json(self) -> dict[str, Any]:
-        if len(self.body) < _LIGHT_BODY_BYTES:
-            return decode_object(self.body)
-        return await asyncio.to_thread(decode_object, self.body)
+        return await self.digest(lambda: decode_object(self.body))
 
     async def fields(self, kind: type[F]) -> F:
-        return read_fields(await self.json(), kind)
+        return await self.digest(lambda: read_fields(decode_object(self.body), kind))
 
     def check_logprobs(self, param: str, alternatives: int | None) -> None:
         most = self.service.options.max_logprobs

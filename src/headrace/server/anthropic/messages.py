@@ -56,7 +56,7 @@ async def create_message(call: Call) -> Response:
         reasoning_max_tokens=body.thinking_tokens(),
         structured_outputs=StructuredOutputsParams(json=format.schema) if format else None,
     )
-    messages, options = body.chat_messages(), body.chat_options()
+    messages, options = await call.digest(body.chat_messages), body.chat_options()
     options |= {"priority": body.priority, "cache_salt": body.cache_salt}
     options["cache_scope"] = call.cache_scope
     jobs = await call.llm.prepare_chat(messages, params, body.chat_variables(), **options)
@@ -67,7 +67,7 @@ async def create_message(call: Call) -> Response:
 async def count_tokens(call: Call) -> Response:
     body = await call.fields(Conversation)
     call.service.check_model(body.model)
-    messages = body.chat_messages()
+    messages = await call.digest(body.chat_messages)
     ids = await call.llm.tokenize(messages, body.chat_variables(), **body.chat_options())
     return json_reply({"input_tokens": len(ids)})
 

@@ -70,7 +70,7 @@ async def create_response(call: Call) -> Response:
     scored = body.top_logprobs or "message.output_text.logprobs" in body.include
     jobs = await body.prepare(
         call,
-        chat_messages(body.instructions, body.input),
+        await call.digest(lambda: chat_messages(body.instructions, body.input)),
         body.reasoning.effort,
         [chat_tool(tool, "tools") for tool in body.tools or ()],
         chat_tool(choice, "tool_choice") if isinstance(choice, dict) else choice,
