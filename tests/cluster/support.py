@@ -1,8 +1,15 @@
 """Workers and routers for tests."""
 
 import contextlib
+import json
+import re
 import socket
+import subprocess
+import sys
+import tempfile
+import urllib.request
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -15,6 +22,7 @@ from headrace.cluster.worker import Worker
 from headrace.contract.settings import parse_settings
 from headrace.engine import start_engine
 from tests.support.engines import wait_until
+from tests.support.scripted import byte_tokenizer
 
 ANY_PORT = Address("127.0.0.1", 0)
 SECRET = "0123456789abcdef"
@@ -86,3 +94,51 @@ class Cluster(contextlib.ExitStack):
         count = len({worker.address for worker in (*prefill, *decode)})
         wait_until(lambda: not wait or len(roster.live) == count)
         return router
+
+
+class Command:
+    """`headrace` in a process of its own, with its output in a file."""
+
+    def __init__(self, folder, *words, prefix=(), env=None):
+        self.log = Path(tempfile.mkstemp(".log", dir=folder)[1])
+        command = [*prefix, sys.executable, "-m", "headrace", *map(str, words)]
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+
+    def find(self, pattern):
+        def found():
+            match = re.search(pattern, self.log.read_text())
+            assert match or self.process.poll() is None, self.log.read_text()
+            return match
+
+        wait_until(found, 90)
+        return found()[1]
+
+    @property
+    def url(self):
+        return self.find(r"Ready in .*(http://\S+)\n")
+
+    @property
+    def address(self):
+        return self.find(r"reach this worker at (\S+)\.\n")
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+def http(url, body=None):
+    """The status and the text."""
+    data = body and json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"content-type": "application/json"})
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as reply:
+            return reply.status, reply.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+def with_tokenizer(folder):
+    (folder / "tokenizer.json").write_text(byte_tokenizer().definition)
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "<|endoftext|>"}')
+    return folder

@@ -1,7 +1,10 @@
 """Tensor parallelism."""
 
+import contextlib
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from array import array
@@ -14,16 +17,18 @@ from msgspec.structs import replace
 
 from headrace import LLM, SamplingParams
 from headrace.backends.backend import PAGE, Capacity, Span
+from headrace.backends.choice import count_gpus
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.cluster import replica
 from headrace.cluster.process import start_engine_process
-from headrace.contract.engine import Request
+from headrace.contract.engine import Request, Sampling
 from headrace.contract.errors import EngineError, ModelError, SettingsError
 from headrace.models.checkpoint import open_checkpoint
 from headrace.models.decoder import _weights
 from headrace.models.sharding import shard
 from tests.cluster.support import ANY_PORT, is_gone, settings_for
-from tests.support.engines import Reader, run, wait_until
+from tests.support.cuda import CUDA, ON_GPU, need_triton
+from tests.support.engines import Reader, local_engine, run, wait_until
 from tests.support.models import GPT2, PROSE, SMOLLM, TINY, mean_kl, random_ids, save_tiny
 
 
@@ -117,7 +122,7 @@ def test_a_lost_rank_fails_the_engine_and_is_named(cluster, tiny_llama, number):
     engine, reader = cluster.own(start_engine_process(settings)), Reader()
     pids = [process.pid for process in engine.replica.processes]
     listening = [c.laddr.ip for pid in pids for c in psutil.Process(pid).net_connections()]
-    assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
+    assert set(listening) == {"127.0.0.1"}
     requests = [Request(str(i), [5], 500) for i in range(20)]
     engine.submit(requests, reader)
     reader.read()
@@ -155,3 +160,48 @@ def test_a_rank_that_never_joins_is_named(tiny_llama, monkeypatch):
     with pytest.raises(EngineError, match="Rank 1 has not started"):
         start_engine_process(settings_for(tiny_llama, tensor_parallel_size=2, engine_timeout=0.3))
     assert is_gone(frozen[0].pid)
+
+
+TWO_MACHINES = """
+import subprocess, sys
+from headrace.cluster import replica
+from headrace.cluster.address import Address
+from headrace.cluster.jobs import EngineJob
+from tests.cluster.support import Cluster, settings_for
+from tests.cluster.test_ranks import Request, run
+
+def spawn(words, real=subprocess.Popen, **options):
+    return real(sys.argv[2:] + words if "follower_main" in words[3] else words, **options)
+
+subprocess.Popen = spawn
+job = EngineJob(settings_for(sys.argv[1], tensor_parallel_size=2), None, Address("127.0.0.1", 0))
+address = replica.Replica().start(job, [replica.LocalSite(0, f"192.0.2.{n}") for n in (1, 2)])
+with Cluster() as cluster:
+    print(run(cluster.link(address), Request("a", [5, 6, 7], 9))[0].tokens)
+"""
+
+
+def test_ranks_on_two_machines(namespaces, cluster, tiny_llama):
+    here, there = namespaces
+    command = [*here, sys.executable, "-c", TWO_MACHINES, tiny_llama, *there]
+    tokens = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    engine = cluster.own(start_engine_process(settings_for(tiny_llama, tensor_parallel_size=2)))
+    assert tokens.strip() == str(run(engine, Request("a", [5, 6, 7], 9))[0].tokens)
+
+
+def test_the_cuda_backend_sums_and_joins_across_ranks(tiny_llama, tmp_path, monkeypatch):
+    """Over NCCL on GPUs, and otherwise over gloo in Triton's interpreter."""
+    need_triton()
+    (tmp_path / "sitecustomize.py").write_text("import tests.support.cuda as c; c.need_triton()")
+    monkeypatch.syspath_prepend(tmp_path)  # for the ranks' processes
+    if ON_GPU and count_gpus() < 2:
+        pytest.skip("needs two GPUs")
+    request = Request("a", random_ids(20), 3, Sampling(temperature=0), logprobs=0)
+    with local_engine(tiny_llama, device="cpu") as one:
+        [expected] = run(one, request)
+    settings = settings_for(tiny_llama, tensor_parallel_size=2, max_num_batched_tokens=32, **CUDA)
+    with contextlib.closing(start_engine_process(settings)) as two:
+        [found] = run(two, request)
+    assert found.tokens == expected.tokens
+    logprobs = [[entry.logprob for entry in answer.logprobs] for answer in (found, expected)]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=0.05)

@@ -79,8 +79,11 @@ def test_only_missing_pages_move(cluster, pair):
     steps = prefill.engine.stats().steps
     run(router, LONG, Request("short", random_ids(40, 2), 5))
     assert prefill.engine.stats().steps == steps
+    decode.engine.reset_cache()
+    assert run(router, LONG)[0].cached_tokens == 320
+    assert (prefill.engine.stats().pages_sent, prefill.engine.stats().steps) == (46, steps)
     [stranger] = run(router, replace(LONG, cache_scope="other"))
-    assert (prefill.engine.stats().pages_sent, stranger.cached_tokens) == (46, 0)
+    assert (prefill.engine.stats().pages_sent, stranger.cached_tokens) == (66, 0)
 
 
 @pytest.mark.parametrize(

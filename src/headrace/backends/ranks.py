@@ -20,8 +20,7 @@ class Seat(NamedTuple):
     rank: int
     size: int
     host: str  # this rank's, as the others reach it
-    leader_host: str
-    leader_port: int
+    meeting: str | tuple[str, int]  # a file, or the host and port on which rank 0 listens
     timeout_s: float
 
 
@@ -38,20 +37,23 @@ def import_torch() -> Any:
 
 class Ranks:
     def __init__(self, seat: Seat, listener: socket.socket | None, gpu: Any = None) -> None:
-        """Waits for all the ranks. Rank 0 brings the socket that is bound to the leader's port."""
+        """Waits for all the ranks. If they meet at a port, rank 0 brings the socket bound to it."""
         self._torch = torch = import_torch()
         self.rank, self.size = seat.rank, seat.size
         timeout, distributed = timedelta(seconds=seat.timeout_s), torch.distributed
         # Left to themselves, the store listens on every interface, and gloo on the hostname's.
-        store = distributed.TCPStore(
-            seat.leader_host,
-            seat.leader_port,
-            seat.size,
-            is_master=listener is not None,
-            timeout=timeout,
-            master_listen_fd=listener.detach() if listener else None,
-            use_libuv=False,
-        )
+        if isinstance(seat.meeting, str):
+            store = distributed.FileStore(seat.meeting, seat.size)
+            store.set_timeout(timeout)
+        else:
+            store = distributed.TCPStore(
+                *seat.meeting,
+                seat.size,
+                is_master=listener is not None,
+                timeout=timeout,
+                master_listen_fd=listener.detach() if listener else None,
+                use_libuv=False,
+            )
         if gpu is None:
             options = distributed.ProcessGroupGloo._Options()
             options._devices = [distributed.ProcessGroupGloo.create_device(hostname=seat.host)]

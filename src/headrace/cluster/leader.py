@@ -1,7 +1,9 @@
 """Rank 0's backend. The engine sees one device; each call is repeated on every other rank."""
 
 import hashlib
+import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -98,10 +100,8 @@ class Leader:
                     f"Rank {rank} runs on {reply.backend!r}, and rank 0 on {own.name!r}. "
                     "Give all the ranks one kind of device."
                 )
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        listener = socket.create_server((self._host, 0), family=family)
-        timeout_s = max(2 * settings.engine_timeout, _LEAST_START_S)
-        seat = Seat(0, size, self._host, self._host, listener.getsockname()[1], timeout_s)
+        meeting, listener = self._meeting_place()
+        seat = Seat(0, size, self._host, meeting, max(2 * settings.engine_timeout, _LEAST_START_S))
         for rank, follower in enumerate(self._followers, 1):
             place = seat._replace(rank=rank, host=follower.address.host)
             follower.send(messages.encode(orders.Join(place)))
@@ -164,6 +164,14 @@ class Leader:
     def load_state(self, slot: int, pages: Sequence[int]) -> None:
         self._tell(orders.CopyState(slot, [*pages], save=False))
         self._own.load_state(slot, pages)
+
+    def _meeting_place(self) -> tuple[str | tuple[str, int], socket.socket | None]:
+        """On one machine, a nameless file, which other users cannot open and is never left over."""
+        if Address(self._host, 0).is_loopback and sys.platform == "linux":
+            return f"/proc/{os.getpid()}/fd/{os.memfd_create('headrace-ranks')}", None
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        listener = socket.create_server((self._host, 0), family=family)
+        return (self._host, listener.getsockname()[1]), listener
 
     def _tell(self, order: orders.Order) -> None:
         frame = messages.encode(order)

@@ -48,12 +48,21 @@ class Exporter:
         exchange.after_step.append(self._send_ready)
 
     def submit(self, request: Request, keys: list[bytes], pages: PageSink, sink: Sink) -> None:
-        self._exchange.later(partial(self._owed.update, {request.id: (deque(keys), pages)}))
-        self._engine.submit([request], partial(self._finish, sink))
+        self._exchange.later(partial(self._owe, request.id, keys, pages))
+        if request.prompt_logprobs is None and all(map(self._exchange.has, keys)):
+            # It need not queue behind other prompts.
+            done = Delta(request.id, [], None, "length", cached_tokens=len(request.token_ids) - 1)
+            self._exchange.later(partial(self._finish, sink, [done]))
+        else:
+            self._engine.submit([request], partial(self._finish, sink))
 
     def abort(self, ids: Iterable[str]) -> None:
         for id in ids:
             self._exchange.later(partial(self._forget, id))
+
+    def _owe(self, id: str, keys: list[bytes], pages: PageSink) -> None:
+        self._exchange.touch(keys)
+        self._owed[id] = deque(keys), pages
 
     def _forget(self, id: str) -> None:
         self._owed.pop(id, None)
