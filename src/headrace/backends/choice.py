@@ -12,12 +12,17 @@ logger = logging.getLogger(__name__)
 _LEAST_CAPABILITY = (8, 0)
 
 
-def open_backend(settings: EngineSettings, stored_dtype: object = None) -> Backend:
+def open_backend(settings: EngineSettings, stored_dtype: object = None, gpu: int = 0) -> Backend:
     """`stored_dtype` is the one that the checkpoint's config.json names."""
     if choose_device(settings) == "cpu":
         from headrace.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(settings.threads)
+        return CpuBackend(settings.threads, settings.quantization)
+    if settings.quantization not in (None, "fp8"):
+        raise SettingsError(
+            f"quantization={settings.quantization!r} is for the CPU. Set device='cpu', or use "
+            "'fp8' on this GPU."
+        )
 
     from headrace.backends.cuda.backend import CudaBackend
 
@@ -26,11 +31,12 @@ def open_backend(settings: EngineSettings, stored_dtype: object = None) -> Backe
         "float16" if dtype in ("float16", "half") else "bfloat16",
         fp8=settings.quantization == "fp8",
         eager=settings.enforce_eager,
+        index=gpu,
     )
 
 
 def choose_device(settings: EngineSettings) -> str:
-    if settings.device == "cpu" or (settings.device == "auto" and not _driver_sees_gpu()):
+    if settings.device == "cpu" or (settings.device == "auto" and not count_gpus()):
         return "cpu"
     obstacle = _obstacle()
     if obstacle and settings.device == "cuda":
@@ -40,15 +46,13 @@ def choose_device(settings: EngineSettings) -> str:
     return "cpu" if obstacle else "cuda"
 
 
-def _driver_sees_gpu() -> bool:
+def count_gpus() -> int:
     """The driver heeds CUDA_VISIBLE_DEVICES, and answers seconds sooner than PyTorch imports."""
     try:
         driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     except OSError:
-        return False
-    return (
-        not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0
-    )
+        return 0
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
 def _obstacle() -> str | None:

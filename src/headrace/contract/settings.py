@@ -10,6 +10,8 @@ from msgspec import Meta, Struct
 
 from headrace.contract.errors import SettingsError
 
+WORKER_TIMEOUT_S = 5.0
+
 
 class EngineSettings(Struct, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1, description="A Hugging Face name, or a folder.")]
@@ -54,6 +56,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     speculation: Annotated[
         bool, Meta(description="Guess tokens ahead and check them together. Output is the same.")
     ] = True
+    device: Annotated[
+        Literal["auto", "cpu", "cuda"],
+        Meta(description="auto, cpu or cuda. auto takes an NVIDIA GPU when one is usable."),
+    ] = "auto"
     threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Meta(description="CPU threads. Default: the cores this process may use."),
@@ -80,7 +86,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = True
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,
-        Meta(description="The share of the device's free memory for weights and KV cache."),
+        Meta(description="The share of a GPU's memory to use (0.9), or of the CPU's free memory."),
     ] = None
     num_gpu_blocks_override: Annotated[
         Annotated[int, Meta(ge=1)] | None,
@@ -91,11 +97,32 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = 16
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half"],
-        Meta(description="auto, bfloat16 or float16. The CPU's 16-bit format is finer than both."),
+        Meta(description="auto, bfloat16 or float16, on a GPU. The CPU is finer than both."),
     ] = "auto"
-    quantization: Annotated[None, Meta(description="Only 16-bit weights are supported.")] = None
-    tensor_parallel_size: Annotated[Literal[1], Meta(description="Only 1 is supported.")] = 1
-    data_parallel_size: Annotated[Literal[1], Meta(description="Only 1 is supported.")] = 1
+    quantization: Annotated[
+        Literal["int8", "int4", "fp8", "wint8", "wint4"] | None,
+        Meta(description="Smaller weights: int8 or int4 (wint8, wint4) on the CPU, fp8 on CUDA."),
+    ] = None
+    tensor_parallel_size: Annotated[
+        int, Meta(ge=1, le=256, description="Processes, or GPUs, that share one copy of the model.")
+    ] = 1
+    data_parallel_size: Annotated[
+        int, Meta(ge=1, le=4096, description="Copies of the model, behind a router.")
+    ] = 1
+    prefill_workers: Annotated[
+        int, Meta(ge=0, le=4096, description="Copies that compute prompts for decode_workers.")
+    ] = 0
+    decode_workers: Annotated[
+        int, Meta(ge=0, le=4096, description="Copies that generate, beside prefill_workers.")
+    ] = 0
+    ray_address: Annotated[
+        Annotated[str, Meta(min_length=1)] | None,
+        Meta(description="The Ray cluster to run on: HOST:PORT or auto. Default: this machine."),
+    ] = None
+    worker_timeout: Annotated[
+        float,
+        Meta(ge=0.1, description="Seconds of silence after which a copy's requests move on."),
+    ] = WORKER_TIMEOUT_S
     engine_timeout: Annotated[
         float,
         Meta(ge=0.1, description="Seconds an engine's process may be silent, or take for a step."),
@@ -118,9 +145,15 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     tokenizer_mode: Annotated[Literal["auto", "hf"], Meta(description="auto or hf.")] = "auto"
     kv_cache_dtype: Annotated[Literal["auto"], Meta(description="auto: 16 bits.")] = "auto"
 
+    @property
+    def one_process(self) -> bool:
+        several = self.tensor_parallel_size * self.data_parallel_size > 1
+        return not (several or self.prefill_workers or self.decode_workers or self.ray_address)
+
 
 _RENAMED = {"kv_cache_memory_bytes": "kv_cache_memory"}
 _REFUSED = {
+    "ips": "For several machines, start Ray on them and give ray_address to one script.",
     "kv_cache_ratio": "Prefill and decode share one pool: set its size with kv_cache_memory.",
     "speculative_config": "Speculation is on by default and needs no draft model.",
     "splitwise_role": "Any worker can take either role.",

@@ -13,6 +13,7 @@ from headrace.contract.settings import EngineSettings
 from headrace.models.config import parse, text_config
 from headrace.models.decoder import Decoder
 from headrace.models.families import find_family
+from headrace.models.fp8 import read_scheme
 from headrace.models.hub import Source
 from headrace.models.tensors import RandomTensors, open_tensors
 from headrace.text.files import eos_token_id, load_tokenizer_files
@@ -51,11 +52,11 @@ class _Defaults(Struct):
 def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     source = Source(settings.model, settings.revision)
     config = read_json(source.require("config.json"))
-    family = find_family(config)
+    family, scheme = find_family(config), read_scheme(config)
     tokenizer = None if settings.skip_tokenizer_init else _tokenizer(source, settings)
     generation = read_json(path) if (path := source.find(_GENERATION)) else {}
     defaults = _generation_defaults(generation, settings)
-    tensors = RandomTensors() if settings.load_format == "dummy" else open_tensors(source)
+    tensors = RandomTensors() if settings.load_format == "dummy" else open_tensors(source, scheme)
     text = text_config(config)
     decoder = family(text | {"max_model_len": settings.max_model_len}, tensors)
 

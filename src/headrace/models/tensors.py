@@ -15,9 +15,11 @@ from safetensors import SafetensorError, safe_open
 from headrace.backends.ops import Weight
 from headrace.contract.errors import ModelError
 from headrace.contract.jsonfile import read_json
+from headrace.models import fp8
 from headrace.models.hub import Source
 
 _NUMPY_TYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+_NUMPY_TYPES |= fp8.TYPES | {"F8_E8M0": ml_dtypes.float8_e8m0fnu}
 _FLOATS = {"BF16", "F16", "F32", "torch.bfloat16", "torch.float16", "torch.float32"}
 
 
@@ -28,8 +30,8 @@ class Stored(NamedTuple):
 
 
 class Tensors:
-    def __init__(self, stored: dict[str, Stored]) -> None:
-        self._stored = stored
+    def __init__(self, stored: dict[str, Stored], scheme: fp8.Scheme | None = None) -> None:
+        self._stored = stored | (_dequantized(stored, scheme) if scheme else {})
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -48,7 +50,7 @@ class Tensors:
         if stored.dtype not in _FLOATS:
             raise ModelError(
                 f"The tensor {name} is stored as {stored.dtype}. Use a checkpoint in bfloat16, "
-                "float16 or float32."
+                "float16 or float32, or one in FP8 with scales and a quantization_config."
             )
         if stored.shape != shape:
             raise ModelError(
@@ -62,6 +64,23 @@ class Tensors:
         self.get(name, count, *shape)
         read = self._stored[name].read
         return tuple(_stored_weight(name, shape, partial(read, i)) for i in range(count))
+
+
+def _dequantized(stored: dict[str, Stored], scheme: fp8.Scheme) -> dict[str, Stored]:
+    """The FP8 tensors that have scales, as float32."""
+    found = {}
+    for name, codes in stored.items():
+        for suffix in fp8.SCALE_SUFFIXES:
+            if codes.dtype in fp8.TYPES and (scales := stored.get(name + suffix)):
+                if scales.dtype not in _NUMPY_TYPES:
+                    raise ModelError(
+                        f"The scales {name}{suffix} are stored as {scales.dtype}. Use a "
+                        "checkpoint whose scales are floats."
+                    )
+                block = scheme.block(name, codes.shape, scales.shape)
+                read = partial(fp8.dequantize, codes.read, scales.read, codes.shape, block)
+                found[name] = Stored("F32", codes.shape, read)
+    return found
 
 
 def _stored_weight(name: str, shape: tuple[int, ...], read: Callable[..., NDArray[Any]]) -> Weight:
@@ -89,17 +108,17 @@ class RandomTensors(Tensors):
         return Weight(name, shape, read)
 
 
-def open_tensors(source: Source) -> Tensors:
+def open_tensors(source: Source, scheme: fp8.Scheme | None = None) -> Tensors:
     formats = {"model.safetensors": _list_safetensors, "pytorch_model.bin": _list_torch}
     for whole, list_file in formats.items():
         if path := source.find(whole):
-            return Tensors(list_file(path))
+            return Tensors(list_file(path), scheme)
         if index := source.find(f"{whole}.index.json"):
             stored: dict[str, Stored] = {}
             source.fetch(shards := _shards(index))
             for shard in shards:
                 stored |= list_file(source.require(shard))
-            return Tensors(stored)
+            return Tensors(stored, scheme)
     raise ModelError(
         f"{source.name} has no weights that headrace can read: model.safetensors, "
         "pytorch_model.bin, or an index of shards of either."
@@ -128,9 +147,10 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
 
     def read(name: str, *index: int | slice) -> NDArray[Any]:
         try:
-            if not index:
+            if not index and not views[name].get_dtype().startswith("F8"):
                 return np.asarray(file.get_tensor(name))
             # With pread, the library would read the whole tensor for each part of it.
+            # It cannot give FP8 to NumPy at all.
             start, entry = header()[0], header()[1][name]
             dtype, offset = _NUMPY_TYPES[entry["dtype"]], start + entry["data_offsets"][0]
             return np.array(np.memmap(path, dtype, "r", offset, tuple(entry["shape"]))[index])

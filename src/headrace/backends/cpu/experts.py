@@ -9,10 +9,10 @@ from headrace.backends.cpu.kernel import F32, I32, I64, Kernel
 from headrace.backends.cpu.linear import ROWS_PER_ITEM
 from headrace.backends.cpu.machine import advance
 from headrace.backends.cpu.memory import reserve, round_up
+from headrace.backends.cpu.panels import PANEL
 from headrace.backends.cpu.products import SPARE_ROWS, Jobs, Products
 from headrace.backends.cpu.simd import LANES, load, splat, store
 from headrace.backends.cpu.tape import Items, Tape, fixed
-from headrace.backends.cpu.weights import PANEL
 from headrace.backends.ops import Experts, Linear
 
 _JOB_ROWS = 64

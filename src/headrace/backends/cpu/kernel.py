@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 F32: TypeAlias = Annotated[Any, "float32"]
 F64: TypeAlias = Annotated[Any, "float64"]
 Half: TypeAlias = Annotated[Any, "uint16"]
+U8: TypeAlias = Annotated[Any, "uint8"]
 I16: TypeAlias = Annotated[Any, "int16"]
 I32: TypeAlias = Annotated[Any, "int32"]
 I64: TypeAlias = Annotated[Any, "int64"]
@@ -60,7 +61,10 @@ def _numba_type(annotation: Any) -> Any:
 class Kernel:
     """A function compiled on first use to a C function, typed by its annotations."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., None], variant: int | None = None) -> None:
+        """Each closure of one function needs its own `variant`, which names its cache files."""
+        if variant is not None:
+            function.__qualname__ = f"{function.__name__}_{variant}"
         self.function = function
         parameters = inspect.signature(function).parameters
         self.parameters = {name: p.annotation for name, p in parameters.items()}

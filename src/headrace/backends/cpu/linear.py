@@ -1,12 +1,23 @@
 """Kernels for the fused linear op: norm and round the rows, then multiply and finish them."""
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from headrace.backends.cpu.kernel import F32, I16, I32, I64, Kernel, inlined
-from headrace.backends.cpu.machine import advance, prefetch_l2
+from headrace.backends.cpu.kernel import F32, I32, I64, U8, Kernel, inlined
+from headrace.backends.cpu.machine import advance, pointer, prefetch, prefetch_l2
+from headrace.backends.cpu.panels import (
+    COLUMNS,
+    KINDS,
+    PANEL,
+    add_products,
+    header_bytes,
+    panel_bytes,
+)
+from headrace.backends.cpu.rotation import rotate, unrotate
+from headrace.backends.cpu.rounding import round_8, round_16
 from headrace.backends.cpu.simd import (
     AVX512,
     LANES,
@@ -19,15 +30,16 @@ from headrace.backends.cpu.simd import (
     total,
     where,
 )
-from headrace.backends.cpu.tiles import outer, store_tile, zeros
-from headrace.backends.cpu.weights import PANEL, round_row
+from headrace.backends.cpu.tiles import load_tile, store_tile, zeros
 
 ROWS_PER_ITEM = 8  # for kernels that work row by row
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
 ACTIVATIONS = {None: 0, "silu": 1, "gelu_tanh": 2, "gelu": 3, "relu": 4}
 ABSENT = np.full(1, -1, np.int32)  # in place of a table of jobs, or of sources
 LOG2_E = math.log2(math.e)
-_TALLEST = 8 if AVX512 else 2  # rows in a tile, as the registers allow
+_TALLEST, _WIDEST = (8, 2) if AVX512 else (4, 1)  # a tile's rows and vectors, as registers allow
+_SHORT = _TALLEST // 2
+_STREAM_BYTES = 4096  # how far ahead a lone tile fetches
 _GELU = math.sqrt(8 / math.pi)
 
 
@@ -76,31 +88,40 @@ def _job(index: int, count: I64, jobs: I32, block_rows: int) -> tuple[int, int, 
     return jobs[3 * index], jobs[3 * index + 1], jobs[3 * index + 2]
 
 
-@Kernel
-def quantize(
-    item: int,
-    scratch: F32,
-    count: I64,
-    jobs: I32,
-    pieces: int,
-    sources: I32,
-    x: F32,
-    width: int,
-    kind: int,
-    eps: float,
-    gain: F32,
-    bias: F32,
-    out: I16,
-    scales: F32,
-) -> None:
-    stride = (width + PANEL - 1) // PANEL * PANEL
-    expert, first, end = _job(item // pieces, count, jobs, ROWS_PER_ITEM)
-    first += item % pieces * ROWS_PER_ITEM
-    gain, bias = advance(gain, expert * stride), advance(bias, expert * stride)
-    for m in range(first, min(end, first + ROWS_PER_ITEM)):
-        source = m if sources[0] < 0 else sources[m]
-        _norm_row(advance(x, source * stride), width, kind, eps, gain, bias, scratch)
-        scales[m] = round_row(scratch, stride, advance(out, m * stride))
+@cache
+def quantizer(rotated: bool) -> Kernel:
+    def quantize(
+        item: int,
+        scratch: F32,
+        count: I64,
+        jobs: I32,
+        pieces: int,
+        sources: I32,
+        x: F32,
+        width: int,
+        kind: int,
+        eps: float,
+        gain: F32,
+        bias: F32,
+        unsigned: int,
+        out: U8,
+        scales: F32,
+    ) -> None:
+        stride = (width + PANEL - 1) // PANEL * PANEL
+        expert, first, end = _job(item // pieces, count, jobs, ROWS_PER_ITEM)
+        first += item % pieces * ROWS_PER_ITEM
+        gain, bias = advance(gain, expert * stride), advance(bias, expert * stride)
+        for m in range(first, min(end, first + ROWS_PER_ITEM)):
+            source = m if sources[0] < 0 else sources[m]
+            _norm_row(advance(x, source * stride), width, kind, eps, gain, bias, scratch)
+            rounded = advance(out, m * stride * (2 - unsigned))
+            if rotated:
+                row = rotate(scratch, advance(scratch, stride), stride)
+                scales[m] = round_8(row, stride, unsigned, 128, rounded)
+            else:
+                scales[m] = round_16(scratch, stride, pointer(rounded, np.int16))
+
+    return Kernel(quantize, variant=rotated)
 
 
 @inlined
@@ -120,103 +141,134 @@ def _activate(v: Any, activation: int) -> Any:
 
 
 @inlined
-def _tile(tile: Any, x: I32, pairs: int, w: I32, ahead: I32, pace: int, sums: F32) -> int:
-    """Multiply len(tile) rows by a panel, fetching `pace` words of `ahead` for each pair."""
-    for k in range(0, pairs, 2):
-        prefetch_l2(ahead, k * pace)
-        prefetch_l2(ahead, k * pace + pace // 2)
-        tile = outer(tile, advance(x, k), pairs, advance(w, k * PANEL), (0, LANES))
-        prefetch_l2(ahead, k * pace + pace)
-        prefetch_l2(ahead, k * pace + pace + pace // 2)
-        tile = outer(tile, advance(x, k + 1), pairs, advance(w, (k + 1) * PANEL), (0, LANES))
-    store_tile(sums, PANEL, tile)
+def _tile(tile: Any, x: U8, panel: Any, shape: Any, ahead: U8, pace: int, sums: F32) -> int:
+    """Multiply len(tile) rows by a panel, while fetching from `ahead`, `pace` bytes at a time."""
+    (header, words, offsets), (width, x_bytes, columns, lines) = panel, shape
+    for j in range(0, PANEL, len(tile[0]) * LANES):
+        part = load_tile(tile, advance(offsets, j), 0)
+        for k in range(0, width, columns):
+            for _ in range(lines):
+                prefetch_l2(ahead, 0)
+                ahead = advance(ahead, pace)
+            part = add_products(part, x, x_bytes, advance(header, j), advance(words, j), k)
+        store_tile(advance(sums, j), PANEL, part)
     return len(tile)
 
 
-@Kernel
-def multiply(
-    item: int,
-    sums: F32,
-    count: I64,
-    jobs: I32,
-    block_rows: int,
-    x: I32,
-    x_scales: F32,
-    pairs: int,
-    packed: I32,
-    panels: int,
-    item_panels: int,
-    scales: F32,
-    bias: F32,
-    activation: int,
-    gated: int,
-    accumulate: int,
-    out: F32,
-    stride: int,
-) -> None:
-    """One block of rows times `item_panels` panels of a `Matrix`."""
-    block, group = divmod(item, (panels + item_panels - 1) // item_panels)
-    expert, first, end = _job(block, count, jobs, block_rows)
-    packed = advance(packed, expert * panels * pairs * PANEL)
-    scales, bias = advance(scales, expert * panels * PANEL), advance(bias, expert * panels * PANEL)
-    # One tile streams its panel from memory. Several share the fetching of the next panel.
-    tiles = max(1, (end - first) // _TALLEST)
-    pace = (PANEL + tiles - 1) // tiles
-    for p in range(group * item_panels, min(panels, (group + 1) * item_panels)):
-        w = advance(packed, p * pairs * PANEL)
-        ahead = advance(w, pairs * PANEL if tiles > 1 else 1024)
-        m = first
-        while m < end:
-            at = advance(x, m * pairs)
-            if end - m >= _TALLEST or (AVX512 and end - m > 4):
-                done = _tile(zeros(_TALLEST, 2, np.int32), at, pairs, w, ahead, pace, sums)
-            elif AVX512 and end - m > 1:
-                done = _tile(zeros(4, 2, np.int32), at, pairs, w, ahead, pace, sums)
-            else:
-                done = _tile(zeros(1, 2, np.int32), at, pairs, w, ahead, pace, sums)
-            ahead = advance(ahead, pairs * pace) if m + 2 * _TALLEST <= end else w
-            for r in range(min(done, end - m)):
-                unit, n = splat(x_scales[m + r]), p * PANEL
-                low = load(sums, r * PANEL) * load(scales, n) * unit + load(bias, n)
-                high = load(sums, r * PANEL + LANES) * load(scales, n + LANES) * unit
-                high = high + load(bias, n + LANES)
-                y = advance(out, (m + r) * stride + (p * LANES if gated else n))
-                if activation:
-                    low = _activate(low, activation)
-                    if gated:
-                        store(y, 0, low * high)
-                        continue
-                    high = _activate(high, activation)
-                if accumulate:
-                    low, high = low + load(y, 0), high + load(y, LANES)
-                store(y, 0, low)
-                store(y, LANES, high)
-            m += done
+@cache
+def multiplier(bits: int) -> Kernel:
+    kind, columns = KINDS[bits], COLUMNS[bits]
+    lines = -(-panel_bytes.py_func(bits, 64) * columns // (64 * 64))  # read for that many columns
+
+    def multiply(
+        item: int,
+        sums: F32,
+        count: I64,
+        jobs: I32,
+        block_rows: int,
+        x: U8,
+        x_bytes: int,
+        x_scales: F32,
+        width: int,
+        packed: U8,
+        panels: int,
+        item_panels: int,
+        scales: F32,
+        offsets: I32,
+        bias: F32,
+        activation: int,
+        gated: int,
+        accumulate: int,
+        out: F32,
+        stride: int,
+    ) -> None:
+        """One block of rows times `item_panels` panels of a `Matrix`."""
+        block, group = divmod(item, (panels + item_panels - 1) // item_panels)
+        expert, first, end = _job(block, count, jobs, block_rows)
+        size, shape = panel_bytes(bits, width), (width, x_bytes, columns, lines)
+        # One pass streams its panel from memory. Several share the fetching of the next panel.
+        tiles = max(1, (end - first) // _TALLEST)
+        passes = tiles * 2 // _WIDEST if end - first > 1 else 1
+        pace = 1 + (size - 1) // (passes * (width // columns) * lines)
+        for p in range(group * item_panels, min(panels, (group + 1) * item_panels)):
+            n, w = (expert * panels + p) * PANEL, advance(packed, (expert * panels + p) * size)
+            words = pointer(advance(w, header_bytes(bits, width)), np.int32)
+            panel = pointer(w, kind), words, advance(offsets, n)
+            for j in range(n + PANEL, n + 2 * PANEL, LANES):
+                prefetch(scales, j)
+                prefetch(offsets, j)
+                prefetch(bias, j)
+            ahead, m = advance(w, size if passes > 1 else _STREAM_BYTES), first
+            while m < end:
+                at, left = advance(x, m * x_bytes), end - m
+                if left > _SHORT:
+                    done = _tile(
+                        zeros(_TALLEST, _WIDEST, np.int32), at, panel, shape, ahead, pace, sums
+                    )
+                elif left > 1:
+                    done = _tile(
+                        zeros(_SHORT, _WIDEST, np.int32), at, panel, shape, ahead, pace, sums
+                    )
+                else:
+                    done = _tile(zeros(1, 2, np.int32), at, panel, shape, ahead, pace, sums)
+                ahead = advance(ahead, size // tiles) if left >= 2 * _TALLEST else w
+                for r in range(min(done, left)):
+                    unit = splat(x_scales[m + r])
+                    low = load(sums, r * PANEL) * load(scales, n) * unit + load(bias, n)
+                    high = load(sums, r * PANEL + LANES) * load(scales, n + LANES) * unit
+                    high = high + load(bias, n + LANES)
+                    y = advance(out, (m + r) * stride + p * (LANES if gated else PANEL))
+                    _finish(low, high, activation, gated, accumulate, y)
+                m += done
+
+    return Kernel(multiply, variant=bits)
 
 
-@Kernel
-def look_up(
-    item: int,
-    scratch: F32,
-    rows: I64,
-    indices: I32,
-    packed: I16,
-    row_scales: F32,
-    column_scales: F32,
-    stride: int,
-    accumulate: int,
-    out: F32,
-) -> None:
-    """Rows of a `Matrix`, so that tied embeddings are stored once."""
-    for m in range(item * ROWS_PER_ITEM, min(rows[0], (item + 1) * ROWS_PER_ITEM)):
-        index = indices[m]
-        row = advance(packed, index // PANEL * PANEL * stride + index % PANEL * 2)
-        for k in range(0, stride, 2):
-            scratch[k], scratch[k + 1] = row[k * PANEL], row[k * PANEL + 1]
-        y = advance(out, m * stride)
-        for k in range(0, stride, LANES):
-            v = load(scratch, k) * load(column_scales, k) * splat(row_scales[index])
-            store(y, k, v + load(y, k) if accumulate else v)
+@inlined
+def _finish(low: Any, high: Any, activation: int, gated: int, accumulate: int, y: F32) -> None:
+    if activation:
+        low = _activate(low, activation)
+        if gated:
+            store(y, 0, low * high)
+            return
+        high = _activate(high, activation)
+    if accumulate:
+        low, high = low + load(y, 0), high + load(y, LANES)
+    store(y, 0, low)
+    store(y, LANES, high)
+
+
+@cache
+def reader(bits: int) -> Kernel:
+    kind, per_word, rotated = KINDS[bits], 32 // bits, bits < 16
+    assert bits >= 8
+
+    def look_up(
+        item: int,
+        scratch: F32,
+        rows: I64,
+        indices: I32,
+        packed: U8,
+        row_scales: F32,
+        column_scales: F32,
+        stride: int,
+        accumulate: int,
+        out: F32,
+    ) -> None:
+        """Rows of a `Matrix`, so that tied embeddings are stored once."""
+        for m in range(item * ROWS_PER_ITEM, min(rows[0], (item + 1) * ROWS_PER_ITEM)):
+            panel, j = divmod(indices[m], PANEL)
+            words = pointer(advance(packed, panel * panel_bytes(bits, stride) + 4 * j), kind)
+            for k in range(0, stride, per_word):
+                for i in range(per_word):
+                    scratch[k + i] = words[k * PANEL + i]
+            row = unrotate(scratch, advance(scratch, stride), stride) if rotated else scratch
+            y = advance(out, m * stride)
+            for k in range(0, stride, LANES):
+                v = load(row, k) * load(column_scales, k) * splat(row_scales[indices[m]])
+                store(y, k, v + load(y, k) if accumulate else v)
+
+    return Kernel(look_up, variant=bits)
 
 
 @Kernel

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from headrace.backends.cpu import linear
 from headrace.backends.cpu.memory import reserve, round_up
+from headrace.backends.cpu.panels import PANEL, UNSIGNED
 from headrace.backends.cpu.tape import Items, Tape
-from headrace.backends.cpu.weights import PANEL, WeightStore
+from headrace.backends.cpu.weights import TABLE_BITS, WeightStore
 from headrace.backends.ops import Linear, Norm, Weight
 
 SPARE_ROWS = 8  # tiles and vectors may read, and discard, a little past the last row
@@ -56,25 +57,28 @@ class Products:
         """
         layer, stride, grouped = layers[0], x.shape[1], isinstance(rows, Jobs)
         assert not layer.gated or (layer.activation and not accumulate)
+        bits = 16 if fine else max(self._weights.bits, TABLE_BITS * layer.head)
+        x_bytes = stride if UNSIGNED[bits] else 2 * stride
         if not isinstance(rows, Jobs):
-            block_rows = round_up(max(64, _BLOCK_BYTES // (2 * stride)), 8)
+            block_rows = round_up(max(64, _BLOCK_BYTES // x_bytes), 8)
             rows = Jobs(1, linear.ABSENT, rows, block_rows)
         weights, experts = self._weights, rows.experts
-        matrix = weights.matrix(tuple(part.weight for part in layers), experts, layer.gated)
+        matrix = weights.matrix(tuple(part.weight for part in layers), bits, experts, layer.gated)
         if (len(out), stride) not in self._rounded:
-            buffers = reserve(len(out) * stride, np.int16), reserve(len(out), np.float32)
+            buffers = reserve(2 * len(out) * stride, np.uint8), reserve(len(out), np.float32)
             self._rounded[len(out), stride] = buffers
         rounded, x_scales = self._rounded[len(out), stride]
         pieces = -(-rows.most_rows // linear.ROWS_PER_ITEM) if grouped else 1
         self._tape.record(
-            linear.quantize,
+            linear.quantizer(bits < 16),
             Items(rows.job_count, 1 if grouped else linear.ROWS_PER_ITEM, pieces),
-            scratch_bytes=4 * stride,
+            scratch_bytes=8 * stride,
             count=rows.job_count,
             jobs=rows.table,
             pieces=pieces,
             sources=linear.ABSENT if rows.sources is None else rows.sources,
             x=x,
+            unsigned=UNSIGNED[bits],
             out=rounded,
             scales=x_scales,
             **self.norm_arguments(norm, layer.weight.shape[1], matrix.column_scales),
@@ -84,20 +88,22 @@ class Products:
         bias = np.where(matrix.order < 0, 0, biases.reshape(experts, -1)[:, matrix.order])
         panels, item_panels = len(matrix.order) // PANEL, -(-_ITEM_BYTES // (2 * PANEL * stride))
         self._tape.record(
-            linear.multiply,
+            linear.multiplier(bits),
             Items(rows.job_count, 1 if grouped else rows.most_rows, -(-panels // item_panels)),
             scratch_bytes=4 * PANEL * SPARE_ROWS,
             streams=None if grouped else matrix.packed,
             count=rows.job_count,
             jobs=rows.table,
             block_rows=rows.most_rows,
-            x=rounded.view(np.int32),
+            x=rounded,
+            x_bytes=x_bytes,
             x_scales=x_scales,
-            pairs=stride // 2,
+            width=stride,
             packed=matrix.packed,
             panels=panels,
             item_panels=item_panels,
             scales=matrix.row_scales,
+            offsets=matrix.offsets,
             bias=weights.keep(bias.ravel()),
             activation=linear.ACTIVATIONS[layer.activation],
             gated=layer.gated,
@@ -116,14 +122,14 @@ class Products:
         accumulate: bool = False,
     ) -> None:
         """out[m] = table[indices[m]], or out[m] += that."""
-        matrix = self._weights.matrix((table,))
+        matrix = self._weights.matrix((table,), max(self._weights.bits, TABLE_BITS))
         self._tape.record(
-            linear.look_up,
+            linear.reader(matrix.bits),
             Items(rows, linear.ROWS_PER_ITEM),
-            scratch_bytes=4 * out.shape[1],
+            scratch_bytes=8 * out.shape[1],
             rows=rows,
             indices=indices,
-            packed=matrix.packed.view(np.int16),
+            packed=matrix.packed,
             row_scales=matrix.row_scales,
             column_scales=matrix.column_scales,
             stride=out.shape[1],

@@ -18,7 +18,8 @@ LANES = 16
 TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 X86 = TRIPLE.startswith("x86")
 AVX512 = "+avx512bw" in _FEATURES
-VNNI = "+avx512vnni" in _FEATURES
+AVX2 = "+avx2" in _FEATURES
+VNNI = ("+avx512vnni" if AVX512 else "+avxvnni") in _FEATURES.split(",")
 FUSED = not X86 or "+fma" in _FEATURES.split(",")
 NATIVE_HALF = not X86 or "+f16c" in _FEATURES
 LARGEST_HALF = 65504.0
@@ -141,8 +142,9 @@ def store(_: Any, p: Any, i: Any, v: Any) -> Any:
         value = a[2]
         if p.dtype == types.uint16:
             value = _to_half(b, value)
-        elif p.dtype == types.int16:
-            value = b.trunc(b.bitcast(b.fadd(value, _floats(_ROUNDER)), I32V), I16V)
+        elif p.dtype in (types.int16, types.uint8):
+            kind = ir.VectorType(ir.IntType(p.dtype.bitwidth), LANES)
+            value = b.trunc(b.bitcast(b.fadd(value, _floats(_ROUNDER)), I32V), kind)
         b.store(value, address(b, a[0], a[1], value.type), align=1)
 
     return types.void(p, types.int64, f32v), emit
@@ -166,6 +168,30 @@ _overload(operator.sub, ir.IRBuilder.fsub)
 _overload(operator.mul, ir.IRBuilder.fmul)
 _overload(operator.truediv, ir.IRBuilder.fdiv)
 maximum = _lanewise(lambda b, x, y: _extreme(b, ">", x, y))
+minimum = _lanewise(lambda b, x, y: _extreme(b, "<", x, y))
+
+
+def _unary(emit: Callable[[Any, Any], Any]) -> Any:
+    @intrinsic
+    def op(_: Any, v: Any) -> Any:
+        return f32v(f32v), lambda c, b, s, a: emit(b, a[0])
+
+    return op
+
+
+def _hadamard(b: Any, v: Any) -> Any:
+    for bit in (1, 2, 4, 8):
+        signs = ir.Constant(F32V, [-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+        v = multiply_add(b, v, signs, pick(b, v, (lane ^ bit for lane in range(LANES))))
+    return v
+
+
+hadamard = _unary(_hadamard)
+nearest = _unary(lambda b, v: b.fsub(b.fadd(v, _floats(_ROUNDER)), _floats(_ROUNDER)))
+# Lanes 0, 2, 1, 3 of every four.
+exchange_middles = _unary(
+    lambda b, v: pick(b, v, (four + i for four in range(0, LANES, 4) for i in (0, 2, 1, 3)))
+)
 
 
 @intrinsic

@@ -1,119 +1,61 @@
-"""Weights as the kernels read them: int16 in panels, with a scale for each row and column.
+"""Weights as the kernels read them: integers in panels, with a scale for each row and column.
 
-Column scales move into the activations, which makes every input channel weigh the same in the
-product. A channel that is 10,000 times the rest and meets small weights, as in large models,
-then takes no precision from the others. Row scales bound each row's 2-norm, and activations
-get the same bound, so no int32 sum can overflow (Cauchy-Schwarz). Integer sums are exact in any
-order, which is why a product does not depend on its batch or tile.
+Column scales move into the activations. A channel that is 10,000 times the rest and meets small
+weights, as in large models, then takes no precision from the others. Below 16 bits, weights and
+activations are also rotated. Row scales bound each row's 2-norm, and activations get the same
+bound, so no int32 sum can overflow (Cauchy-Schwarz). Integer sums are exact in any order, which
+is why a product does not depend on its batch or tile.
 """
 
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.cpu.kernel import F32, I16, I32, Kernel, inlined
-from headrace.backends.cpu.machine import advance, pointer
+from headrace.backends.cpu import packing
+from headrace.backends.cpu.kernel import Kernel
 from headrace.backends.cpu.memory import Arena, round_up
+from headrace.backends.cpu.panels import PANEL, UNSIGNED, panel_bytes
 from headrace.backends.cpu.pool import Pool
-from headrace.backends.cpu.simd import (
-    LANES,
-    largest,
-    load,
-    load_bfloat,
-    maximum,
-    splat,
-    store,
-    total,
-)
+from headrace.backends.cpu.simd import LANES
 from headrace.backends.cpu.tape import Tape, fixed
 from headrace.backends.ops import Weight
-from headrace.contract.errors import ModelError
+from headrace.contract.errors import ModelError, SettingsError
 
-PANEL = 2 * LANES  # weight rows stored together; activation rows are padded to this too
-_FORMATS = {"float32": 0, "float16": 1, "bfloat16": 2}
-_SURVEY_BLOCKS = 16
-
-
-@inlined
-def round_row(row: F32, width: int, out: I16) -> Any:
-    """Round a padded row to int16, as finely as the bound allows. Returns the scale."""
-    squares = peak = splat(0)
-    for k in range(0, width, LANES):
-        square = load(row, k) * load(row, k)
-        squares, peak = squares + square, maximum(square, peak)
-    # 46340 is the root of 2**31, and rounding can add half the root of the width to a 2-norm.
-    bound = 46339 - 0.5 * np.sqrt(width)
-    unit = np.float32(max(np.sqrt(total(squares)) / bound, np.sqrt(largest(peak)) / 32766, 1e-30))
-    inverse = splat(1 / unit)
-    for k in range(0, width, LANES):
-        store(out, k, load(row, k) * inverse)
-    return unit + total(squares) * np.float32(0)  # not finite if the row is not
+TABLE_BITS = 8  # the fewest for embeddings and the head: 4 there cost as much as all other layers
+_BITS = {None: 16, "int8": 8, "wint8": 8, "int4": 4, "wint4": 4}
+_LOUDEST = 8  # times the median, for a column of a rotated matrix
+_SURVEYS = 3
 
 
-@inlined
-def _widen(source: int, form: int, index: int, width: int, out: F32) -> None:
-    start = index * width
-    for k in range(0, width, LANES):
-        if form == 0:
-            store(out, k, load(pointer(source, np.float32), start + k))
-        elif form == 1:
-            store(out, k, load(pointer(source, np.uint16), start + k))
-        else:
-            store(out, k, load_bfloat(pointer(source, np.uint16), start + k))
+def weight_bits(quantization: str | None) -> int:
+    if quantization not in _BITS:
+        raise SettingsError(
+            f"quantization={quantization!r} needs a CUDA GPU. On the CPU, use 'int8' or 'int4'."
+        )
+    return _BITS[quantization]
 
 
-@Kernel
-def _survey(item: int, row: F32, source: int, form: int, rows: int, width: int, out: F32) -> None:
-    """Sum each column's squares over a block of rows, each row scaled to unit length."""
-    sums = advance(out, item * width)
-    for index in range(rows * item // _SURVEY_BLOCKS, rows * (item + 1) // _SURVEY_BLOCKS):
-        _widen(source, form, index, width, row)
-        squares = splat(1e-30)
-        for k in range(0, width, LANES):
-            squares = squares + load(row, k) * load(row, k)
-        inverse = splat(1 / total(squares))
-        for k in range(0, width, LANES):
-            store(sums, k, load(sums, k) + load(row, k) * load(row, k) * inverse)
-
-
-@Kernel
-def _pack(
-    item: int,
-    row: F32,
-    source: int,
-    form: int,
-    width: int,
-    order: I32,
-    factors: F32,
-    packed: I32,
-    scales: F32,
-) -> None:
-    """Fill one panel with the source rows that `order` names; -1 is a row of zeros."""
-    pairs, stride = pointer(advance(row, width), np.int32), width // 2 + LANES
-    for j in range(PANEL):
-        index = order[item * PANEL + j]
-        _widen(source, form, max(index, 0), width, row)
-        live = splat(index >= 0)
-        for k in range(0, width, LANES):
-            store(row, k, load(row, k) * load(factors, k) * live)
-        out = pointer(advance(pairs, j * stride), np.int16)
-        scales[item * PANEL + j] = round_row(row, width, out)
-    panel = advance(packed, item * PANEL * (width // 2))
-    for k in range(width // 2):
-        for j in range(PANEL):
-            panel[k * PANEL + j] = pairs[j * stride + k]
+def estimate_bytes(parameters: int, bits: int) -> int:
+    tables = min(parameters // 4, 1_500_000_000)  # about what real models have
+    return parameters * bits // 8 if bits >= TABLE_BITS else (parameters * 17 + tables * 15) // 32
 
 
 @dataclass(frozen=True)
 class Matrix:
-    """weight[order[i], k] is about packed[i, k] * row_scales[i] * column_scales[k]."""
+    """One or more experts, which are the first axis of every array but `order`.
 
-    packed: NDArray[np.int32]  # [expert][panel][pair of columns][row of the panel]
+    weight[order[i]] is about row_scales[i] * column_scales * (row i of the panels, unrotated).
+    """
+
+    bits: int
+    packed: NDArray[np.uint8]
     row_scales: NDArray[np.float32]
+    offsets: NDArray[np.int32]  # where each row's sum starts, to cancel unsigned activations' 128
     column_scales: NDArray[np.float32]
     order: NDArray[np.int32]
 
@@ -132,10 +74,10 @@ def _row_order(rows: int, gated: bool) -> NDArray[np.int32]:
 class WeightStore:
     """Converts tensors one at a time, each only once."""
 
-    def __init__(self, pool: Pool) -> None:
-        self.digest = hashlib.sha256()
+    def __init__(self, pool: Pool, bits: int = 16) -> None:
+        self.bits, self.digest = bits, hashlib.sha256()
         self._pool, self._arena = pool, Arena()
-        self._matrices: dict[tuple[Weight, ...], Matrix] = {}
+        self._matrices: dict[tuple[tuple[Weight, ...], int], Matrix] = {}
 
     def keep(self, values: NDArray[Any]) -> NDArray[np.float32]:
         """A float32 copy beside the weights, padded with zeros."""
@@ -152,36 +94,79 @@ class WeightStore:
             _check_finite(values, weight)
         return values
 
-    def matrix(self, weights: tuple[Weight, ...], experts: int = 1, gated: bool = False) -> Matrix:
+    def matrix(
+        self, weights: tuple[Weight, ...], bits: int, experts: int = 1, gated: bool = False
+    ) -> Matrix:
         """The experts are shared equally among `weights`."""
-        if weights not in self._matrices:
-            self._matrices[weights] = self._convert(weights, experts, gated)
-        return self._matrices[weights]
+        if (weights, bits) not in self._matrices:
+            self._matrices[weights, bits] = self._convert(weights, bits, experts, gated)
+        return self._matrices[weights, bits]
 
-    def _convert(self, weights: tuple[Weight, ...], experts: int, gated: bool) -> Matrix:
+    def _convert(self, weights: tuple[Weight, ...], bits: int, experts: int, gated: bool) -> Matrix:
         rows, columns = weights[0].shape[0] * len(weights) // experts, weights[0].shape[1]
         width, order = round_up(columns, PANEL), _row_order(rows, gated)
+        panels, rotated = len(order) // PANEL, bits < 16
         scales = self._arena.take(experts * len(order), np.float32).reshape(experts, -1)
-        packed = self._arena.take(scales.size * width // 2, np.int32).reshape(experts, -1)
+        offsets = self._arena.take(scales.size, np.int32).reshape(experts, -1)
+        size = experts * panels * panel_bytes.py_func(bits, width)
+        packed = self._arena.take(size, np.uint8).reshape(experts, -1)
         column_scales = np.zeros((experts, width), np.float32)
         for e, (weight, source) in enumerate(_read(weights, rows, width)):
-            form = _FORMATS[source.dtype.name]
+            form = packing.FORMS[source.dtype.name]
             shared = {"source": source.ctypes.data, "form": form, "width": width}
-            sums = np.zeros((_SURVEY_BLOCKS, width), np.float32)
-            self._run(_survey, _SURVEY_BLOCKS, rows=rows, out=sums, **shared)
-            _check_finite(sums, weight)
-            sizes = column_scales[e] = np.sqrt(sums.sum(0) * np.float32(columns / rows))
-            factors = np.divide(1, sizes, np.zeros(width, np.float32), where=sizes > 0)
-            outputs = {"packed": packed[e], "scales": scales[e]}
-            self._run(_pack, len(order) // PANEL, order=order, factors=factors, **outputs, **shared)
+            column_scales[e] = self._column_scales(weight, rows, rotated, shared)
+            self._run(
+                packing.packer(rotated),
+                panels,
+                bits=bits,
+                order=order,
+                factors=_inverse(column_scales[e]),
+                packed=packed[e],
+                scales=scales[e],
+                totals=offsets[e],
+                **shared,
+            )
+        offsets *= -128 * UNSIGNED[bits]
         self.digest.update(scales.tobytes() + column_scales.tobytes())
-        return Matrix(packed, scales, column_scales, order)
+        return Matrix(bits, packed, scales, offsets, column_scales, order)
+
+    def _column_scales(
+        self, weight: Weight, rows: int, rotated: bool, source: dict[str, int]
+    ) -> NDArray[np.float32]:
+        """At 16 bits, each column's size, so that all weigh the same.
+
+        Before a rotation, small columns are raised to the median and very large ones lowered.
+        Those between tend to meet large activations, which scaling would make larger still.
+        """
+        scales = np.ones(source["width"], np.float32)
+        for _ in range(_SURVEYS):
+            sums = np.zeros((packing.SURVEY_BLOCKS, len(scales)), np.float32)
+            factors = _inverse(scales)
+            self._run(packing.survey, len(sums), rows=rows, factors=factors, out=sums, **source)
+            _check_finite(sums, weight)
+            sizes: NDArray[np.float32] = np.sqrt(sums.sum(0) * np.float32(weight.shape[1] / rows))
+            if not rotated or not sizes.any():
+                return sizes
+            median = np.median(sizes[sizes > 0])
+            scales *= sizes / np.clip(sizes, median, _LOUDEST * median)
+            if sizes.max() < 2 * _LOUDEST * median:  # else it distorted the rows' lengths
+                break
+        return scales * _signs(len(scales))
 
     def _run(self, kernel: Kernel, items: int, **arguments: Any) -> None:
-        tape, width = Tape(), arguments["width"]
-        scratch_bytes = 4 * (width + PANEL * (width // 2 + LANES))
+        tape, scratch_bytes = Tape(), packing.scratch_bytes(arguments["width"])
         tape.record(kernel, fixed(items), scratch_bytes=scratch_bytes, **arguments)
         self._pool.run(tape.finish(self._pool.threads))
+
+
+@cache
+def _signs(width: int) -> NDArray[np.float32]:
+    """Random, so that no pattern in a row can survive the rotation as a peak."""
+    return np.random.RandomState(0).choice([-1, 1], width).astype(np.float32)
+
+
+def _inverse(scales: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.divide(1, scales, np.zeros_like(scales), where=scales != 0)
 
 
 def _read(

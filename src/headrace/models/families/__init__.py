@@ -54,7 +54,4 @@ def find_family(config: dict[str, Any]) -> Family:
     generates = rf"'{architecture}_?(ForCausalLM|ForConditionalGeneration|LMHeadModel)'"
     if declared and not re.search(generates, str(declared), re.IGNORECASE):
         raise unsupported("architectures", declared, f"{architecture} models that generate text")
-    if quantized := config.get("quantization_config"):
-        method = quantized.get("quant_method") if isinstance(quantized, dict) else quantized
-        raise unsupported("the quantization", method, "unquantized checkpoints")
     return family
