@@ -23,7 +23,11 @@ from benchmarks.workloads import Workload
 from headrace import HeadraceError
 from headrace.perf import run_perf_benchmark
 
-DEFAULT_PEERS = ["llama-f16", "openvino-fp16"]  # 16-bit weights, as headrace has
+DEFAULT_PEERS = {  # by headrace's quantization, those with weights of the same size
+    None: ["llama-f16", "openvino-fp16"],
+    "int8": ["llama-q8_0", "openvino-int8"],
+    "int4": ["llama-q4_0", "openvino-int4"],
+}
 
 Scores = dict[str, dict[str, list[float]]]  # by workload, then server, a score for each round
 
@@ -129,13 +133,16 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default=workloads.MODEL, help="a Hugging Face name or a folder")
     add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES, help="to run")
-    add("--peers", nargs="*", choices=servers.NAMES[1:], default=DEFAULT_PEERS, help="to run")
+    add("--peers", nargs="*", choices=servers.NAMES[1:], help="None: those of equal precision")
+    add("--quantization", choices=["int8", "int4"], help="headrace's; None is 16 bits")
+    add("--no-speculation", action="store_true", help="turn off headrace's speculation")
     add("--rounds", type=int, default=3, help="measurements of each server on each workload")
     add("--seed", type=int, default=0, help="of the first round's prompts")
     add("--peers-only", action="store_true", help="leave headrace out")
     add("--install-only", action="store_true", help="prepare the peers, and measure nothing")
     add("--outputs-dir", type=Path, default=Path("outputs"), help="for every run, and the table")
     args = parser.parse_args()
+    args.peers = DEFAULT_PEERS[args.quantization] if args.peers is None else args.peers
     if args.rounds < 1 or (args.peers_only and not args.peers):
         parser.error("there is nothing to measure")
     return args
@@ -152,7 +159,9 @@ def main() -> None:
     args = parse()
     names = list(dict.fromkeys(["headrace"] * (not args.peers_only) + args.peers))
     scores: Scores = {kind: {name: [] for name in names} for kind in args.workloads}
-    choices = {(k, name): servers.commands(name, args.model, k) for k in scores for name in names}
+    flags = ["--quantization", args.quantization] * bool(args.quantization)
+    flags += ["--no-speculation"] * args.no_speculation
+    choices = {(k, n): servers.commands(n, args.model, k, flags) for k in scores for n in names}
     if args.install_only:
         return
     tokenizer, units = workloads.load_tokenizer(args.model), {}

@@ -35,6 +35,14 @@ def llama_server() -> Path:
     return build / "bin" / "llama-server"
 
 
+def llama_tool(name: str) -> Path:
+    """Another program of the same build, such as llama-perplexity."""
+    path = llama_server().with_name(name)
+    if not path.exists():
+        _run("cmake", "--build", CACHE / "llama", "-j", cores(), "--target", name)
+    return path
+
+
 def require_avx2(machine: str, features: str) -> None:
     """Without those kernels llama.cpp runs at half speed, which would flatter every ratio."""
     if machine.lower() in ("x86_64", "amd64") and not re.search(r"\bAVX2 = 1\b", features):
@@ -73,11 +81,13 @@ def openvino_python() -> Path:
 
 
 def openvino_model(model: str, precision: str) -> Path:
-    """`model` exported by optimum-intel. `precision` is fp16 or int8."""
+    """`model` exported by optimum-intel. `precision` is fp16, int8 or int4."""
     path = CACHE / "openvino-models" / f"{Path(model).name}-{precision}"
     if not path.exists():
         partial = path.with_name(f"{path.name}.partial")
         source = ["-m", _checkpoint(model), "--task", "text-generation-with-past"]
+        if precision == "int4":  # the default group, 128, does not divide SmolLM2's widths
+            source += ["--group-size", "64", "--ratio", "1"]
         exporter = openvino_python().with_name("optimum-cli")
         _run(exporter, "export", "openvino", *source, "--weight-format", precision, partial)
         partial.rename(path)

@@ -15,7 +15,11 @@ from typing import IO
 from benchmarks import peers
 
 HEADRACE = Path(sys.executable).with_name("headrace")
-NAMES = ("headrace", "llama-f16", "llama-q8_0", "llama-q4_0", "openvino-fp16", "openvino-int8")
+NAMES = (
+    "headrace",
+    *("llama-f16", "llama-q8_0", "llama-q4_0"),
+    *("openvino-fp16", "openvino-int8", "openvino-int4"),
+)
 
 # Requests that run at once. Fewer than a workload's concurrency wins on `shared`, where each of
 # the first wave would otherwise compute the common prefix for itself.
@@ -32,14 +36,19 @@ _SLOT_TOKENS = 2304  # the longest request is 2048 in and 128 out
 _START_S = 600
 
 
-def commands(name: str, model: str, workload: str) -> dict[str, list[object]]:
+def commands(
+    name: str, model: str, workload: str, flags: Sequence[str] = ()
+) -> dict[str, list[object]]:
     """The settings worth trying, since the best depends on the CPU, each under a description.
 
     Installs whatever is missing. A command has "{port}" where the port goes.
+    `flags` are for headrace.
     """
     peer, _, precision = name.partition("-")
     if peer == "headrace":
-        return {"defaults": [HEADRACE, "serve", model, "--port", "{port}"]}
+        return {
+            " ".join(flags) or "defaults": [HEADRACE, "serve", model, "--port", "{port}", *flags]
+        }
     if peer == "openvino":
         script = Path(__file__).with_name("openvino_server.py")
         start = [peers.openvino_python(), script, peers.openvino_model(model, precision), "{port}"]
