@@ -20,8 +20,8 @@ from benchmarks import servers, workloads
 LABELS = ["syntax", "types", "functions", "classes"]
 ASPECTS = ["Summary", "Main term", "Open question", "Advice to a beginner"]
 FORK_TOKENS = 32
-# The settings that llama.cpp is tried with, as (workload whose slots to use, requests in flight).
-LLAMA_SETTINGS = {"select": [("single", 1), ("shared", 4)], "fork": [("single", 1), ("shared", 4)]}
+# Requests in flight, each with the workload for which llama.cpp is started with as many slots.
+LLAMA_SLOTS = {1: "single", 4: "long"}
 
 
 @sgl.function
@@ -83,22 +83,37 @@ def timed(work, *arguments):
 
 
 def compare(name, options):
+    """Find the peer's best setting, then alternate with it, so that drift meets both alike."""
     from headrace import LLM
 
     tokenizer = workloads.load_tokenizer(options.model)
     make = select_input if name == "select" else fork_input
     inputs = [make(options.seed + i, tokenizer) for i in range(options.repeats)]
     warm_up = ("Hello. ", ["Topic:"] * 4) if name == "select" else "Hello."
-    with LLM(options.model) as llm:
-        as_program(name, warm_up, llm)
-        ours = median(timed(as_program, name, given, llm) for given in inputs)
-    print(f"{name}: headrace {ours:.2f} s", flush=True)
     for peer in options.peers:
-        for slots, at_once in LLAMA_SETTINGS[name]:
-            with servers.running(servers.command(peer, options.model, slots)) as url:
-                as_requests(name, warm_up, url, at_once)
-                theirs = median(timed(as_requests, name, given, url, at_once) for given in inputs)
-            print(f"  {peer}, {at_once} at once: {theirs:.2f} s, {theirs / ours:.2f}x", flush=True)
+        trials = []
+        for at_once, workload in LLAMA_SLOTS.items():
+            for label, command in servers.commands(peer, options.model, workload).items():
+                with servers.running(command) as url:
+                    as_requests(name, warm_up, url, at_once)
+                    seconds = timed(as_requests, name, inputs[0], url, at_once)
+                print(f"  {peer}, {label}: {seconds:.2f} s", flush=True)
+                trials.append((seconds, label, command, at_once))
+        _, label, command, at_once = min(trials)
+        with LLM(options.model) as llm, servers.running(command) as url:
+            as_program(name, warm_up, llm)
+            as_requests(name, warm_up, url, at_once)
+            pairs = [
+                (timed(as_program, name, given, llm), timed(as_requests, name, given, url, at_once))
+                for given in inputs
+            ]
+        ours, theirs = map(median, zip(*pairs, strict=True))
+        ratios = [theirs_s / ours_s for ours_s, theirs_s in pairs]
+        print(
+            f"{name}: headrace {ours:.2f} s, {peer} ({label}) {theirs:.2f} s, "
+            f"{theirs / ours:.2f}x (pairs {min(ratios):.2f} to {max(ratios):.2f})",
+            flush=True,
+        )
 
 
 class Instant(sgl.Backend):
@@ -172,7 +187,7 @@ def speculation(options):
         counted = (line for line in lines if line.startswith("vllm:request_success_total"))
         return sum(float(line.split()[-1]) for line in counted)
 
-    with servers.running(servers.command("headrace", options.model, "single")) as url:
+    with servers.running(servers.commands("headrace", options.model, "single")["defaults"]) as url:
         backend = sgl.OpenAI(options.model, False, base_url=f"{url}/v1", api_key="none")
         for tokens in (None, 24):
             before = calls()
@@ -191,7 +206,7 @@ def main():
     parser.add_argument("parts", nargs="*", default=parts)
     parser.add_argument("--model", default=workloads.MODEL)
     parser.add_argument("--peers", nargs="*", default=["llama-f16"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     for part in options.parts:
@@ -203,7 +218,7 @@ def main():
             subprocess.run([sys.executable, "-m", "benchmarks.programs", "memory"], check=True)
         elif part == "speculation":
             speculation(options)
-        elif part in LLAMA_SETTINGS:
+        elif part in ("select", "fork"):
             compare(part, options)
         else:
             parser.error(f"There is no part {part!r}. Choose from {', '.join(parts)}.")

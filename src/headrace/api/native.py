@@ -111,7 +111,7 @@ class NativeRequest(Struct):
         columns = ("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num")
         rows = zip(*(one_each(name, getattr(self, name), count) for name in columns), strict=True)
         return [
-            (sampling or NativeSampling()).params(Scoring(bool(wanted), start, top or 0))
+            (sampling or NativeSampling()).params(Scoring(bool(wanted or top), start, top or 0))
             for sampling, wanted, start, top in rows
         ]
 

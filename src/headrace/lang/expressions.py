@@ -15,7 +15,7 @@ from headrace.lang.errors import ProgramError, UnsupportedError
 from headrace.lang.options import check_options
 from headrace.lang.reasoning import Thinker, thinker
 
-MAX_SELECT_CHOICES = 10_000
+MAX_SELECT_CHOICES = 4096
 
 
 class Gen(Struct, frozen=True):

@@ -50,6 +50,11 @@ class GenOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omi
     def constrained(self) -> bool:
         return not (self.dtype is None and self.regex is None and self.json_schema is None)
 
+    @property
+    def wants_logprobs(self) -> bool:
+        details = self.top_logprobs_num, self.return_text_in_logprobs, self.logprob_start_len >= 0
+        return self.return_logprob or any(details)
+
     def changed(self) -> dict[str, Any]:
         """The settings that are not neutral."""
         return {

@@ -12,7 +12,7 @@ from headrace.contract.errors import InvalidRequestError
 
 _MAX_EXPANSION = 100_000
 # A search runs on the server's event loop, so one that backtracks without end must be cut off.
-_CREDIT_S = 0.1
+_CREDIT_S = 0.5
 _CREDIT_PER_PIECE_S = 0.001
 
 

@@ -59,7 +59,7 @@ class NativeBackend(Backend, ABC):
         body = {
             "input_ids": await self._encode(prompt, transcript),
             "sampling_params": _sampling(options, self.layout.stops if transcript.role else ()),
-            "return_logprob": options.return_logprob,
+            "return_logprob": options.wants_logprobs,
             "logprob_start_len": options.logprob_start_len,
             "top_logprobs_num": options.top_logprobs_num,
             "return_text_in_logprobs": options.return_text_in_logprobs,
