@@ -87,12 +87,12 @@ def cost_schema(args):
     import aiohttp
 
     schema = {"type": "array", "items": workloads.SCHEMA, "minItems": 50}
-    constrained = {"structured_outputs": {"json": schema}}
+    arms = {"free": {"ignore_eos": True}, "schema": {"structured_outputs": {"json": schema}}}
 
     async def seconds(url, concurrency, constraint):
         async def one(number):
             prompt = f"{number}. Some people, as JSON:"
-            body = {"prompt": prompt, "max_tokens": 96, "min_tokens": 96, "temperature": 0}
+            body = {"prompt": prompt, "max_tokens": 96, "temperature": 0}
             async with session.post(f"{url}/v1/completions", json=body | constraint) as reply:
                 assert (await reply.json())["usage"]["completion_tokens"] == 96
 
@@ -102,12 +102,13 @@ def cost_schema(args):
             return time.perf_counter() - started
 
     with serving(args.model) as (_, url):
-        asyncio.run(seconds(url, 1, constrained))
+        asyncio.run(seconds(url, 1, arms["schema"]))
         for concurrency in (1, 16):
             costs = []
-            for _ in range(args.rounds):
-                free, bound = (asyncio.run(seconds(url, concurrency, c)) for c in ({}, constrained))
-                costs.append(100 * (bound / free - 1))
+            for turn in range(args.rounds):
+                order = sorted(arms, reverse=turn % 2)
+                took = {arm: asyncio.run(seconds(url, concurrency, arms[arm])) for arm in order}
+                costs.append(100 * (took["schema"] / took["free"] - 1))
             print(f"{concurrency} at once: a schema adds {spread(costs, 1)}%", flush=True)
 
 
@@ -178,7 +179,7 @@ def main():
 
     compare = command("workloads", compare_workloads, model=workloads.MODEL, rounds=3)
     compare.add_argument("names", nargs="*", default=workloads.NAMES)
-    command("schema", cost_schema, model=workloads.MODEL, rounds=5)
+    command("schema", cost_schema, model=workloads.MODEL, rounds=9)
     command("chunks", stream_chunks, connections=1000, step_s=0.015, seconds=5.0)
     command("idle", measure_idle, model=workloads.MODEL, seconds=30.0)
     args = parser.parse_args()
