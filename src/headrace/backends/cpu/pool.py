@@ -88,5 +88,6 @@ class Pool:
     def _helper(self, thread: int, alarm: threading.Event) -> None:
         while not self._closed:
             alarm.wait()
-            self._help(self._address, thread, self.threads)
+            # Not afterwards: `run` may come while this thread, back from helping, awaits the GIL.
             alarm.clear()
+            self._help(self._address, thread, self.threads)
