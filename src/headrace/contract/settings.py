@@ -33,7 +33,10 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = None
     tool_call_parser: Annotated[
         str | None,
-        Meta(description="hermes, llama3_json or mistral. Default: follows the template."),
+        Meta(
+            description="hermes, qwen3_xml, llama3_json, mistral or phi4_mini. "
+            "Default: follows the template."
+        ),
     ] = None
     max_model_len: Annotated[
         Annotated[int, Meta(ge=2)] | None,

@@ -41,7 +41,10 @@ class _Body(Fields, kw_only=True):
         "embedding_bias_words": Refused("Use /v1/completions with logit_bias."),
         "guided_decoding_guide": _NO_GUIDES,
         "guided_decoding_guide_type": _NO_GUIDES,
-        "image": Refused("Only text is supported. Remove it."),
+        **dict.fromkeys(
+            ("image", "image_input", "image_url_input", "image_bytes_input"),
+            Refused("Only text is supported. Remove it."),
+        ),
     }
     hints = frozenset({"pad_id"})  # nothing is padded
 

@@ -85,6 +85,10 @@ class SamplingFields(Fields, kw_only=True):
         "guided_whitespace_pattern": _NO_WHITESPACE,
         "kv_transfer_params": Refused("Split prefill from decode with `headrace connect`."),
         "logits_processors": Refused("Use logit_bias, bad_words or structured_outputs."),
+        **dict.fromkeys(
+            ("multi_modal_data", "multimodal_data", "image_data", "images"),
+            Refused("Only text is supported. Remove it."),
+        ),
         "prompt_embeds": Refused("Send text or token ids."),
         "lora_request": Refused("Merge the adapter into the checkpoint."),
         "vllm_xargs": Refused("Remove it."),
