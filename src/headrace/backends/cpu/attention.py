@@ -11,7 +11,7 @@ import numpy as np
 from headrace.backends.backend import PAGE, SEGMENT
 from headrace.backends.cpu.heads import read_head, turn_head
 from headrace.backends.cpu.kernel import F32, I16, I32, I64, Kernel, inlined
-from headrace.backends.cpu.machine import advance, pointer, prefetch
+from headrace.backends.cpu.machine import advance, pointer, prefetch, prefetch_write
 from headrace.backends.cpu.panels import PANEL
 from headrace.backends.cpu.rounding import round_16
 from headrace.backends.cpu.simd import (
@@ -187,7 +187,6 @@ def attend_scratch_bytes(rows: int, dim: int) -> int:
 def attend(
     item: int,
     scratch: F32,
-    job_count: I64,
     jobs: I32,
     sources: I32,
     targets: I32,
@@ -213,7 +212,7 @@ def attend(
     (rows of `out`). Neighbours that share a segment's pages read it together. `gain` holds each
     KV head's factors for its queries, and then for their results.
     """
-    head, job = divmod(item, job_count[0])
+    job, head = divmod(item, kv_heads)
     first, rows = jobs[job], (jobs[job + 1] - jobs[job]) * group
     dim = head_dim + -head_dim % PANEL
     factors = advance(gain, 2 * head * dim)
@@ -222,6 +221,11 @@ def attend(
     state, stride = advance(scratch, _STATE), 2 * (dim + LANES)
     position = pointer(advance(state, (rows + TILE_ROWS) * stride), np.int64)
     table = advance(position, rows)
+    out_stride = (kv_heads * group * head_dim + PANEL - 1) // PANEL * PANEL
+    for token in range(first, jobs[job + 1]):
+        for d in range(head * group * head_dim, (head + 1) * group * head_dim, LANES):
+            prefetch(qkv, sources[token] * qkv_stride + d)
+            prefetch_write(out, targets[token] * out_stride + d)
     earliest, latest = 1 << 40, 0
     for r in range(rows):
         m, query = sources[first + r // group], advance(state, r * stride)
@@ -261,7 +265,6 @@ def attend(
                 else:
                     r += _fold(zeros(3, _WIDE, np.int32), zeros(3, _NARROW, np.int32), *rest)
 
-    out_stride = (kv_heads * group * head_dim + PANEL - 1) // PANEL * PANEL
     for r in range(rows):
         mixed = advance(state, r * stride + dim)
         inverse = np.float32(1) / total(load(mixed, dim))

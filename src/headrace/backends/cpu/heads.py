@@ -11,10 +11,12 @@ import numpy as np
 from headrace.backends.backend import PAGE
 from headrace.backends.cpu.kernel import F32, I32, I64, Kernel, inlined
 from headrace.backends.cpu.linear import ROWS_PER_ITEM
-from headrace.backends.cpu.machine import advance, pointer
+from headrace.backends.cpu.machine import advance, pointer, prefetch, prefetch_write
 from headrace.backends.cpu.panels import PANEL
 from headrace.backends.cpu.rounding import round_16
 from headrace.backends.cpu.simd import LANES, load, splat, store, total, where
+
+WRITTEN_ROWS = 2  # in an item of `write_cache`
 
 
 def head_words(dim: int) -> int:
@@ -89,13 +91,17 @@ def write_cache(
     padded = dim + -dim % PANEL
     pairs = pointer(advance(head, padded + LANES), np.int32)
     rounded = pointer(pairs, np.int16)
-    for m in range(item * PAGE, min(rows[0], (item + 1) * PAGE)):
+    for m in range(item * WRITTEN_ROWS, min(rows[0], (item + 1) * WRITTEN_ROWS)):
         page, slot = pages[tables[m] + positions[m] // PAGE], positions[m] % PAGE
+        for d in range(heads * dim, (heads + 2 * kv_heads) * dim, LANES):
+            prefetch(qkv, m * stride + d)
         for h in range(kv_heads):
             keys = advance(cache, (page * kv_heads + h) * PAGE * (padded + 2))
             values = advance(pointer(keys, np.int16), (PAGE + slot - slot % 2) * padded + slot % 2)
             scales = pointer(advance(keys, PAGE * padded), np.float32)
             factors = advance(gain, 2 * h * padded)
+            for d in range(padded // 2):
+                prefetch_write(keys, d * PAGE)
             read_head(advance(qkv, m * stride + (heads + h) * dim), dim, head)
             turn_head(head, dim, factors, eps, advance(turns, 2 * m * half), half)
             scales[slot] = round_16(head, padded, rounded)

@@ -20,7 +20,6 @@ logger = logging.getLogger(__name__)
 # The pointers that a kernel may take, beside `int` and `float`.
 F32: TypeAlias = Annotated[Any, "float32"]
 F64: TypeAlias = Annotated[Any, "float64"]
-Half: TypeAlias = Annotated[Any, "uint16"]
 U8: TypeAlias = Annotated[Any, "uint8"]
 I16: TypeAlias = Annotated[Any, "int16"]
 I32: TypeAlias = Annotated[Any, "int32"]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from headrace.backends.cpu.kernel import F32, I32, I64, U8, Kernel, inlined
-from headrace.backends.cpu.machine import advance, pointer, prefetch, prefetch_l2
+from headrace.backends.cpu.machine import advance, pointer, prefetch, prefetch_l2, prefetch_write
 from headrace.backends.cpu.panels import (
     COLUMNS,
     KINDS,
@@ -113,8 +113,12 @@ def quantizer(rotated: bool) -> Kernel:
         gain, bias = advance(gain, expert * stride), advance(bias, expert * stride)
         for m in range(first, min(end, first + ROWS_PER_ITEM)):
             source = m if sources[0] < 0 else sources[m]
-            _norm_row(advance(x, source * stride), width, kind, eps, gain, bias, scratch)
             rounded = advance(out, m * stride * (2 - unsigned))
+            for k in range(0, stride, LANES):
+                prefetch(x, source * stride + k)
+            for k in range(0, stride * (2 - unsigned), 64):
+                prefetch_write(rounded, k)
+            _norm_row(advance(x, source * stride), width, kind, eps, gain, bias, scratch)
             if rotated:
                 row = rotate(scratch, advance(scratch, stride), stride)
                 scales[m] = round_8(row, stride, unsigned, 128, rounded)
@@ -201,6 +205,10 @@ def multiplier(bits: int) -> Kernel:
             ahead, m = advance(w, size if passes > 1 else _STREAM_BYTES), first
             while m < end:
                 at, left = advance(x, m * x_bytes), end - m
+                y = advance(out, m * stride + p * (LANES if gated else PANEL))
+                for r in range(min(_TALLEST, left)):
+                    prefetch_write(y, r * stride)
+                    prefetch_write(y, r * stride + (0 if gated else LANES))
                 if left > _SHORT:
                     done = _tile(
                         zeros(_TALLEST, _WIDEST, np.int32), at, panel, shape, ahead, pace, sums
@@ -217,8 +225,7 @@ def multiplier(bits: int) -> Kernel:
                     low = load(sums, r * PANEL) * load(scales, n) * unit + load(bias, n)
                     high = load(sums, r * PANEL + LANES) * load(scales, n + LANES) * unit
                     high = high + load(bias, n + LANES)
-                    y = advance(out, (m + r) * stride + p * (LANES if gated else PANEL))
-                    _finish(low, high, activation, gated, accumulate, y)
+                    _finish(low, high, activation, gated, accumulate, advance(y, r * stride))
                 m += done
 
     return Kernel(multiply, variant=bits)

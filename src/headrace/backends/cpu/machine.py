@@ -24,10 +24,10 @@ def advance(_: Any, p: Any, i: Any) -> Any:
     return p(p, types.int64), lambda c, b, s, a: b.gep(a[0], [a[1]])
 
 
-def _prefetcher(locality: int) -> Any:
+def _prefetcher(locality: int, write: int = 0) -> Any:
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
         line = address(b, a[0], a[1], I8)
-        call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(locality), I32(1))
+        call(b, "llvm.prefetch.p0", ir.VoidType(), line, I32(write), I32(locality), I32(1))
 
     @intrinsic
     def op(_: Any, p: Any, i: Any) -> Any:
@@ -38,6 +38,8 @@ def _prefetcher(locality: int) -> Any:
 
 prefetch = _prefetcher(3)
 prefetch_l2 = _prefetcher(2)
+# Taking a line from another core costs as much as reading memory, and stores wait for it in turn.
+prefetch_write = _prefetcher(3, write=1)
 
 
 @intrinsic

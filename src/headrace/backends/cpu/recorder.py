@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.backend import PAGE, Capacity
+from headrace.backends.backend import Capacity
 from headrace.backends.cpu import attention, collectives, elementwise, heads, linear, recurrence
 from headrace.backends.cpu.balance import head_factors
 from headrace.backends.cpu.experts import Mixture
@@ -146,7 +146,7 @@ class Recorder:
         }
         self.tape.record(
             heads.write_cache,
-            Items(step.tokens.count, PAGE),
+            Items(step.tokens.count, heads.WRITTEN_ROWS),
             scratch_bytes=8 * (dim + 3 * LANES),
             rows=step.tokens.count,
             stride=qkv.stride,
@@ -162,7 +162,6 @@ class Recorder:
             attention.attend,
             Items(rows.job_count, times=layer.kv_heads),
             scratch_bytes=attention.attend_scratch_bytes(JOB_TOKENS * group, dim),
-            job_count=rows.job_count,
             jobs=rows.jobs,
             sources=rows.sources,
             targets=rows.targets,

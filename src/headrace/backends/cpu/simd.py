@@ -22,7 +22,6 @@ AVX2 = "+avx2" in _FEATURES
 VNNI = ("+avx512vnni" if AVX512 else "+avxvnni") in _FEATURES.split(",")
 FUSED = not X86 or "+fma" in _FEATURES.split(",")
 NATIVE_HALF = not X86 or "+f16c" in _FEATURES
-LARGEST_HALF = 65504.0
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32V, I32V, I16V = (ir.VectorType(lane, LANES) for lane in (ir.FloatType(), I32, I16))
@@ -96,15 +95,6 @@ def _from_half(b: Any, bits: Any) -> Any:
     return b.bitcast(b.or_(size, b.shl(b.and_(wide, _ints(0x8000)), _ints(16))), F32V)
 
 
-def _to_half(b: Any, v: Any) -> Any:
-    v = _extreme(b, "<", _extreme(b, ">", v, _floats(-LARGEST_HALF)), _floats(LARGEST_HALF))
-    if NATIVE_HALF:
-        return b.bitcast(b.fptrunc(v, HALFV), I16V)
-    wide = b.bitcast(b.fmul(v, _floats(2.0**-112)), I32V)
-    size = b.lshr(b.add(b.and_(wide, _ints(0x7FFFFFFF)), _ints(0x1000)), _ints(13))
-    return b.trunc(b.or_(size, b.and_(b.lshr(wide, _ints(16)), _ints(0x8000))), I16V)
-
-
 def emit_load(b: Any, dtype: Any, p: Any, i: Any) -> Any:
     if dtype == types.uint16:
         return _from_half(b, b.load(address(b, p, i, I16V), align=1))
@@ -136,13 +126,11 @@ def load_bfloat(_: Any, p: Any, i: Any) -> Any:
 
 @intrinsic
 def store(_: Any, p: Any, i: Any, v: Any) -> Any:
-    """Store 16 floats, rounded to the pointer's type. float16 saturates, so it stays finite."""
+    """Store 16 floats, rounded to the pointer's type."""
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
         value = a[2]
-        if p.dtype == types.uint16:
-            value = _to_half(b, value)
-        elif p.dtype in (types.int16, types.uint8):
+        if p.dtype in (types.int16, types.uint8):
             kind = ir.VectorType(ir.IntType(p.dtype.bitwidth), LANES)
             value = b.trunc(b.bitcast(b.fadd(value, _floats(_ROUNDER)), I32V), kind)
         b.store(value, address(b, a[0], a[1], value.type), align=1)
