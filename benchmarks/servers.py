@@ -25,7 +25,7 @@ NAMES = (
 # the first wave would otherwise compute the common prefix for itself.
 _LLAMA_SLOTS = {"single": 1, "chat": 16, "prefill": 1, "long": 4, "shared": 2, "json": 8}
 _OPENVINO_SEQUENCES = {"shared": (4, 8)}
-_OPENVINO_PROPERTIES = {  # the second wins on AVX2, and the first where there is bfloat16
+_OPENVINO_PROPERTIES = {  # the second is the faster on AVX2
     "default properties": {},
     "f16 cache, no dynamic quantization": {
         "KV_CACHE_PRECISION": "f16",

@@ -68,7 +68,7 @@ def mock(ttft_ms: float, gap_ms: float, per_write: int = 1) -> AbstractContextMa
 
 def accuracy() -> None:
     """Each request's figures, less those that the mock recorded for it."""
-    columns = "first_chunk_latency, time_per_output_token, response"
+    columns = "first_chunk_latency, time_per_output_token, sent_time, response"
     loads = {
         "256 streams in step": "--parallel 256 -n 1024 --max-tokens 64",
         "256 streams of mixed lengths": "--parallel 256 -n 1024 --max-tokens 32 96",
@@ -77,14 +77,22 @@ def accuracy() -> None:
     with mock(200, 20) as url:
         for name, load in loads.items():
             rows = run("headrace", url, load, columns).rows
-            measured = 1e3 * np.array([row[:2] for row in rows])
-            truth = 1e3 * np.array([json.loads(row[2])[0].split()[-2:] for row in rows], float)
-            for index, (figure, delay_ms) in enumerate((("TTFT", 200), ("TPOT", 20))):
-                error = np.abs(measured - truth)[:, index]
+            ttft, tpot, sent = 1e3 * np.array([row[:3] for row in rows]).T
+            told = [json.loads(row[3])[0].split()[-3:] for row in rows]
+            true_ttft, true_tpot, read = 1e3 * np.array(told, float).T
+            # A request that waits for the busy mock to read it is really delayed, and the mock's
+            # own TTFT omits that. The quickest delivery lines up the two clocks.
+            unread = read - sent - (read - sent).min()
+            print(f"{name}: TTFT {ttft.mean():.2f} ms for 200, TPOT {tpot.mean():.2f} ms for 20")
+            for figure, errors in (
+                ("TTFT", ttft - true_ttft - unread),
+                ("TTFT, counting the mock's backlog as error", ttft - true_ttft),
+                ("TPOT", tpot - true_tpot),
+            ):
+                size = np.abs(errors)
                 print(
-                    f"{name}: {figure} set to {delay_ms} ms, measured "
-                    f"{measured[:, index].mean():.2f}; error per request: mean {error.mean():.3f}, "
-                    f"p99 {np.percentile(error, 99):.3f}, max {error.max():.3f} ms"
+                    f"  error in {figure}: mean {size.mean():.3f}, "
+                    f"p99 {np.percentile(size, 99):.3f}, max {size.max():.3f} ms"
                 )
 
 
@@ -141,20 +149,22 @@ def memory() -> None:
 
 
 def agreement(server: str = "llama-f16") -> None:
-    """Both tools in turn against one real server, on new prompts of the same lengths."""
+    """Both tools in turn, each against a fresh copy of a real server, with the same prompts."""
     keys = ("Output Throughput (tok/s)", "Avg TTFT (ms)", "Avg TPOT (ms)", "Avg Latency (s)")
     keys += ("Avg Input Tokens", "Avg Output Tokens")
     found: dict[str, list[dict]] = {"headrace": [], "evalscope": []}
     tokenizer = load_tokenizer()
+    texts = [tokenizer.decode(request.ids[:64]) for request in build("chat", 0, tokenizer).requests]
     argv, *_ = servers.commands(server, MODEL, "long").values()
-    with servers.running(argv) as url, tempfile.TemporaryDirectory() as folder:
-        prompts = Path(folder, "prompts.txt")
-        options = f"--dataset line_by_line --dataset-path {prompts} --parallel 4 -n 8"
+    with tempfile.NamedTemporaryFile("w", suffix=".txt") as prompts:
+        print(*(" ".join(text.split()) for text in texts), sep="\n", file=prompts, flush=True)
+        options = f"--dataset line_by_line --dataset-path {prompts.name} --parallel 4 -n 12"
         options += ' --max-tokens 48 --extra-args {"ignore_eos":true}'
-        for seed, tool in enumerate(["headrace", "evalscope", "evalscope", "headrace"] * 2):
-            texts = [tokenizer.decode(r.ids[:64]) for r in build("chat", seed, tokenizer).requests]
-            prompts.write_text("\n".join(" ".join(text.split()) for text in texts))
-            found[tool].append(run(tool, url, options, pinned=False).summary)
+        # llama-server closes a connection after a stream, and evalscope fails if it reuses one.
+        options += " --headers Connection=close"
+        for tool in ("headrace", "evalscope", "evalscope", "headrace", "headrace", "evalscope"):
+            with servers.running(argv) as url:
+                found[tool].append(run(tool, url, options, pinned=False).summary)
     for key in keys:
         cells = []
         for tool, summaries in found.items():

@@ -3,7 +3,8 @@
 python -m benchmarks.load_tester.timed_mock PORT TTFT_MS GAP_MS CHUNKS_PER_WRITE
 
 Each reply has `max_tokens` chunks. The last one's text is the TTFT and the time per token that the
-mock really achieved, in seconds. With no delays, it writes chunks as fast as they are read.
+mock really achieved, and when it read the request, in seconds. With no delays, it writes chunks as
+fast as it can.
 """
 
 import asyncio
@@ -73,7 +74,8 @@ class Connection(asyncio.Protocol):
             self.transport.write(TOKEN * count)
             self.schedule()
             return
-        truth = f" {self.first - self.arrived} {(now - self.first) / max(self.tokens - 1, 1)}"
+        per_token = (now - self.first) / max(self.tokens - 1, 1)
+        truth = f" {self.first - self.arrived} {per_token} {self.arrived}"
         usage = frame([], usage={"prompt_tokens": 8, "completion_tokens": self.tokens})
         self.transport.write(token(truth, "length") + usage + chunk("[DONE]") + b"0\r\n\r\n")
 

@@ -113,7 +113,9 @@ def _lengths(db: sqlite3.Connection) -> Iterator[Finding]:
             + (why if by_server else "Counting text again need not give the tokens generated."),
         )
     count, got, asked, _ = differing(
-        "completion", "NOT exact_length AND completion_tokens < asked_completion_tokens"
+        "completion",  # text counted again often comes out a token or two short
+        "NOT exact_length AND completion_tokens < asked_completion_tokens * "
+        "CASE counted_by WHEN 'tokenizer' THEN 0.9 ELSE 1 END",
     )
     if count:
         yield Finding(
@@ -167,11 +169,12 @@ def _cache(db: sqlite3.Connection, info: RunInfo) -> Iterator[Finding]:
 def _coverage(db: sqlite3.Connection, info: RunInfo, summary: dict[str, Any]) -> Iterator[Finding]:
     successes = summary["Success Requests"]
     if info.interrupted:
+        lost = (
+            f" That leaves out {_some(info.abandoned)} in flight, so throughput reads low and the "
+            "slowest replies may be missing."
+        )
         yield Finding(
-            "interrupted",
-            False,
-            f"The run was stopped early, which leaves out {_some(info.abandoned)} in flight: "
-            "throughput reads low and the slowest replies may be missing.",
+            "interrupted", False, "The run was stopped early." + lost * (info.abandoned > 0)
         )
     if successes and summary["Total Throughput (tok/s)"] is None:
         yield Finding(
