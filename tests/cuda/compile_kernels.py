@@ -1,6 +1,6 @@
 """Compile a model's kernels for a GPU that is not here, and print what the compiler made of them.
 
-    python -m tests.cuda.compile_kernels CAPABILITY FOLDER [--fp8] [--tokens N ...] [--only NAME ...]
+    python -m tests.cuda.compile_kernels CAPABILITY FOLDER [--fp8] [--tokens N...] [--only NAME...]
 
 FOLDER needs only a config.json. The launches are the engine's own, on tensors with no memory.
 """
@@ -32,7 +32,7 @@ class AbsentDriver:
         self.get_current_stream = lambda device: 0
 
 
-def describe(launch):
+def describe(launch, device):
     compiled = launch.compile()
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -44,10 +44,12 @@ def describe(launch):
         "kernel": compiled.name,
         "tile": [launch.options[key] for key in ("BM", "BN", "BK") if key in launch.options],
         "shared": compiled.metadata.shared,
+        "fits": compiled.metadata.shared <= device.shared_bytes,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "wgmma": "wgmma.mma_async" in ptx,
         "mma": "mma.sync" in ptx,
+        "fp8": "e4m3" in ptx,
         "pipelined": "cp.async" in ptx,
         "waits": "griddepcontrol.wait" in ptx,
     }
@@ -73,7 +75,7 @@ def main():
     passes = [*program.expand(recording.ops, buckets).values(), recording.sampler.launches()]
     for launch in program.variants(passes):
         if not args.only or launch.kernel.__name__ in args.only:
-            print(json.dumps(describe(launch)), flush=True)
+            print(json.dumps(describe(launch, device)), flush=True)
 
 
 if __name__ == "__main__":

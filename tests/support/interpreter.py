@@ -75,9 +75,9 @@ def _to_fp8(self, source, kind, _):
 def _before(owner, name, check):
     original = getattr(owner, name)
 
-    def checked(self, *arguments):
+    def checked(self, *arguments, **options):
         check(*arguments)
-        return original(self, *arguments)
+        return original(self, *arguments, **options)
 
     setattr(owner, name, checked)
 

@@ -3,12 +3,14 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from socket import socket
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.ops import Attention, DeltaRule, Ops
+from headrace.backends.ranks import Seat
 from headrace.contract.engine import Request, TokenLogprobs
 
 PAGE = 16  # tokens in a cache page
@@ -83,6 +85,7 @@ class Defaults(NamedTuple):
     cache_share: float  # of the memory that the weights leave
     paced: bool  # whether steps are timed, and prompts cut to keep them short
     step_cost: float  # of reading the weights once, in tokens' worth of arithmetic
+    overlaps: bool = False  # whether the backend is `Overlapping`
 
 
 class Backend(Protocol):
@@ -102,6 +105,9 @@ class Backend(Protocol):
 
     def state_bytes(self, layer: DeltaRule) -> int:
         """One layer's share of a slot."""
+
+    def join(self, seat: Seat, listener: socket | None) -> None:
+        """Meet the other ranks, before loading a sharded model."""
 
     def load(self, forward: Forward, capacity: Capacity) -> str:
         """Read the weights and record the pass. Returns a digest of the weights."""
@@ -128,3 +134,15 @@ class Backend(Protocol):
         """The reverse of `save_state`."""
 
     def close(self) -> None: ...
+
+
+def stand_in(row: int) -> int:
+    """In a span's tokens, whatever this row of the last step draws."""
+    return -2 - row
+
+
+class Overlapping(Backend, Protocol):
+    """Runs apart from its caller, and takes stand-ins, so a step can be queued behind another."""
+
+    def start_sample(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
+        """`sample` without the wait. Calling the result waits for these draws alone."""

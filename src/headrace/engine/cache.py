@@ -136,6 +136,7 @@ class Cache:
         """Offer the full pages among the first `tokens` to other sequences."""
         full, groups = tokens // PAGE, self.groups
         if full > sequence.published and self.sharing:
+            full -= sequence.tokens[full * PAGE - 1] < 0  # a stand-in for a token being drawn
             keys = self._keys(sequence, full)
             for at in range(sequence.published * groups, full * groups):
                 self.pool.publish(sequence.pages[at], _part(keys[at // groups], at % groups))

@@ -1,6 +1,7 @@
 """One step: run the scheduler's plan on the backend, and turn what is drawn into deltas."""
 
 import time
+from typing import NamedTuple
 
 from headrace.backends.backend import NO_TOKEN, Backend, Draw, Drawn, Span
 from headrace.contract.engine import Delta
@@ -20,6 +21,19 @@ def refusal(sequence: Sequence, reason: object) -> Delta:
     return Delta(sequence.request.id, [], finish_reason="error", error=str(reason), invalid=True)
 
 
+Drafts = dict[Sequence, list[int]]
+
+
+class Outcome(NamedTuple):
+    """Which of a step's draws are a sequence's."""
+
+    sequence: Sequence
+    scored: range
+    rows: range | None  # None until it has caught up
+    draft: list[int]
+    failure: Delta | None
+
+
 class Stepper:
     def __init__(
         self, backend: Backend, scheduler: Scheduler, pace: Pace, speculator: Speculator | None
@@ -30,17 +44,40 @@ class Stepper:
         self.drafted_tokens = self.accepted_tokens = 0
 
     def step(self) -> list[tuple[Sequence, Delta]]:
-        chunks, cache = self.scheduler.plan(), self.scheduler.cache
+        chunks = self.scheduler.plan()
         assert chunks, "every request fits the cache on its own"
-        for restore in cache.take_restores():
-            self.backend.load_state(*restore)
         drafts = self._speculator.draft(chunks) if self._speculator else {}
         started = time.perf_counter()
+        spans = self._forward(chunks, drafts)
+        draws, failures = self._draws(chunks, spans)
+        drawn = self.backend.sample(draws)
+        self._measure(chunks, spans, time.perf_counter() - started)
+        return self._apply(self._advance(chunks, spans, drafts, failures), drawn)
+
+    def forget(self) -> None:
+        """Drop everything that finished requests have left behind."""
+        self.scheduler.pool.forget()
+        if self._speculator:
+            self._speculator.forget()
+
+    def _forward(self, chunks: list[Chunk], drafts: Drafts) -> list[Span]:
+        for restore in self.scheduler.cache.take_restores():
+            self.backend.load_state(*restore)
         spans = [_span(chunk, drafts.get(chunk.sequence, [])) for chunk in chunks]
         self.backend.forward(spans)
+        self.steps += 1
+        self.computed_tokens += sum(span.stop - span.start for span in spans)
+        return spans
+
+    def _draws(
+        self, chunks: list[Chunk], spans: list[Span]
+    ) -> tuple[list[Draw], dict[Sequence, Delta]]:
         draws: list[Draw] = []
         failures: dict[Sequence, Delta] = {}
         for (sequence, stop, scored), span in zip(chunks, spans, strict=True):
+            if sequence.finished:  # after this pass was planned ahead
+                draws += [Draw(sequence.request, span.tokens, 0, forced=0)] * len(span.outputs)
+                continue
             draws += [sequence.rules.score(span.tokens, position + 1) for position in scored]
             if rows := len(span.outputs) - len(scored):
                 try:
@@ -48,30 +85,41 @@ class Stepper:
                 except InvalidRequestError as error:
                     failures[sequence] = refusal(sequence, error)
                     draws += [Draw(sequence.request, span.tokens, stop)] * rows
-        drawn = self.backend.sample(draws)
-        self._measure(chunks, spans, time.perf_counter() - started)
+        return draws, failures
 
-        results, row = [], 0
+    def _advance(
+        self,
+        chunks: list[Chunk],
+        spans: list[Span],
+        drafts: Drafts,
+        failures: dict[Sequence, Delta],
+    ) -> list[Outcome]:
+        """All that follows from a step without knowing what it drew."""
+        outcomes, end, cache = [], 0, self.scheduler.cache
         for (sequence, stop, scored), span in zip(chunks, spans, strict=True):
+            first, middle, end = end, end + len(scored), end + len(span.outputs)
+            if sequence.finished:
+                continue
             sequence.computed = stop
             if snapshot := cache.snapshot(sequence):
                 self.backend.save_state(*snapshot)
-            if scored:
-                sequence.prompt_logprobs += [drawn.logprobs[row + i] for i in range(len(scored))]
-            rows_drawn = range(row + len(scored), row + len(span.outputs))
-            row += len(span.outputs)
             if draft := drafts.get(sequence, []):
                 del sequence.tokens[stop:]
-            if not sequence.pending:
-                delta = failures.get(sequence) or self._extend(sequence, drawn, rows_drawn, draft)
+            rows = None if sequence.pending else range(middle, end)
+            if scored or rows is not None:
+                failure = failures.get(sequence)
+                outcomes.append(Outcome(sequence, range(first, middle), rows, draft, failure))
+        return outcomes
+
+    def _apply(self, outcomes: list[Outcome], drawn: Drawn) -> list[tuple[Sequence, Delta]]:
+        results = []
+        for sequence, scored, rows, draft, failure in outcomes:
+            if scored:
+                sequence.prompt_logprobs += [drawn.logprobs[row] for row in scored]
+            if rows is not None:
+                delta = failure or self._extend(sequence, drawn, rows, draft)
                 results.append((sequence, self._conclude(sequence, delta)))
         return results
-
-    def forget(self) -> None:
-        """Drop everything that finished requests have left behind."""
-        self.scheduler.pool.forget()
-        if self._speculator:
-            self._speculator.forget()
 
     def _extend(self, sequence: Sequence, drawn: Drawn, rows: range, draft: list[int]) -> Delta:
         """Take drawn tokens for as long as the draft before them was right."""
@@ -103,14 +151,13 @@ class Stepper:
         if not sequence.reported:
             _introduce(sequence, delta)
         if delta.finish_reason:
-            self.scheduler.remove(sequence)
+            if not sequence.finished:
+                self.scheduler.remove(sequence)
             if self._speculator:
                 self._speculator.remember(sequence)
         return delta
 
     def _measure(self, chunks: list[Chunk], spans: list[Span], seconds: float) -> None:
-        self.steps += 1
-        self.computed_tokens += sum(span.stop - span.start for span in spans)
         prompt_tokens = sum(n for s, stop, _ in chunks if (n := stop - s.computed) > 1)
         cost = sum(self._pace.cost(span.start, span.stop, len(span.outputs)) for span in spans)
         self._pace.observe(cost, prompt_tokens, seconds)

@@ -3,7 +3,6 @@
 import logging
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from socket import socket
 
@@ -12,7 +11,6 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from headrace.backends import host
 from headrace.backends.backend import PAGE, Capacity, Defaults, Draw, Drawn, Forward, Span
 from headrace.backends.cuda import program
 from headrace.backends.cuda.collectives import Collectives
@@ -57,7 +55,9 @@ class Recording:
 
 
 class CudaBackend:
-    defaults = Defaults(step_tokens=8192, cache_share=1.0, paced=False, step_cost=200.0)
+    defaults = Defaults(
+        step_tokens=8192, cache_share=1.0, paced=False, step_cost=200.0, overlaps=True
+    )
 
     def __init__(
         self, dtype: str = "bfloat16", *, fp8: bool = False, eager: bool = False, index: int = 0
@@ -136,7 +136,7 @@ class CudaBackend:
         return np.concatenate([part.numpy() for part in parts] or [np.zeros(0, np.uint8)], None)
 
     def write_pages(self, pages: Sequence[int], content: NDArray[np.uint8]) -> None:
-        rest = torch.from_numpy(np.require(content, requirements="CW")).view(self._dtype)
+        rest = torch.from_numpy(np.require(content, requirements=("C", "W"))).view(self._dtype)
         for cache, index in self._batches(pages):
             size = len(index) * cache.shape[1]
             cache[index], rest = rest[:size].view(len(index), -1).to(cache.device), rest[size:]
@@ -190,11 +190,11 @@ class CudaBackend:
         self._recording = recording
         passes = program.expand(recording.ops, recording.step.buckets())
         kernels = program.variants([*passes.values(), recording.sampler.launches()])
-        with ThreadPoolExecutor(min(host.usable_cores(), 16), "headrace-compile") as threads:
-            compiling = program.start_compiling(device, kernels, threads)
+        with program.compiling(device, kernels):
             digest = recording.weights.fill()
-            for kernel in compiling:
-                kernel.result()
+        if self._ranks and device.real:  # NCCL connects on first use, which no graph should hold
+            self._passes = {b: program.link(device, calls, True) for b, calls in passes.items()}
+            self.disagreeing_buckets()
         device.release()
         self._passes = {b: program.link(device, calls, self._eager) for b, calls in passes.items()}
         return digest

@@ -11,7 +11,7 @@ import torch
 import triton
 from numpy.typing import NDArray
 
-from headrace.backends import host
+_INTERPRETER_BYTES = 256 << 20  # it is too slow for any model that needs more
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ class Device:
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         """Triton launches on the calling thread's current device."""
-        return torch.cuda.device(self.place) if self.real else contextlib.nullcontext()  # type: ignore[no-any-return]
+        return torch.cuda.device(self.place) if self.real else contextlib.nullcontext()
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
         if not self.real:
-            return (host.free_memory_bytes(),) * 2
+            return _INTERPRETER_BYTES, _INTERPRETER_BYTES
         self.release()
         free, total = torch.cuda.mem_get_info(self.place)
         return free, total

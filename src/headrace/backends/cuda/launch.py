@@ -24,7 +24,7 @@ class Launch:
         # which rounds differently. Kernels write `tl.fma` where they want it.
         self.options = options | {
             "enable_fp_fusion": False,
-            "launch_pdl": "PDL" in options and options["PDL"],
+            "launch_pdl": options.get("PDL", False),
         }
 
     def __call__(self) -> None:
@@ -45,7 +45,9 @@ Op = Callable[[Bucket], Sequence[Callable[[], None]]]
 def _kind(argument: Any) -> Hashable:
     if isinstance(argument, TensorDescriptor):
         return argument.base.dtype, *argument.block_shape
-    return argument.dtype if isinstance(argument, torch.Tensor) else type(argument)
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % 16 == 0
+    return type(argument).__name__
 
 
 def power_of_two(n: int) -> int:

@@ -212,4 +212,4 @@ def _gains(layer: Attention) -> NDArray[np.float32]:
 
 def _turns(rope: Rope, context: int) -> NDArray[np.float32]:
     angles = np.outer(np.arange(context), rope.frequencies)
-    return (np.stack([np.cos(angles), np.sin(angles)], 1) * rope.magnitude).astype(np.float32)
+    return np.asarray(np.stack([np.cos(angles), np.sin(angles)], 1) * rope.magnitude, np.float32)

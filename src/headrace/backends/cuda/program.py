@@ -1,9 +1,11 @@
 """A recorded pass, made ready for every size of step before the first one runs."""
 
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
+from headrace.backends import host
 from headrace.backends.cuda.device import Device
 from headrace.backends.cuda.launch import Bucket, Launch, Op
 
@@ -20,16 +22,26 @@ def variants(passes: Iterable[Sequence[Callable[[], None]]]) -> list[Launch]:
     return list({launch.variant: launch for launch in launches}.values())
 
 
-def start_compiling(
-    device: Device, launches: list[Launch], threads: ThreadPoolExecutor
-) -> list[Future[None]]:
-    """Compile each kernel, or read it from Triton's cache, and load it onto the device."""
+@contextmanager
+def compiling(device: Device, launches: list[Launch]) -> Iterator[None]:
+    """While the block runs, compile each kernel or read it from Triton's cache, and load it."""
 
     def prepare(launch: Launch) -> None:
         with device.current():
             launch.compile()[launch.grid]  # indexing builds the launcher and loads the code
 
-    return [threads.submit(prepare, launch) for launch in launches if device.real]
+    launches = launches if device.real else []
+    for launch in launches[:1]:  # alone, since it also starts Triton's driver
+        prepare(launch)
+    threads = ThreadPoolExecutor(min(host.usable_cores(), 16), "headrace-compile")
+    try:
+        prepared = threads.map(prepare, launches)
+        yield
+        list(prepared)
+    finally:
+        threads.shutdown(cancel_futures=True)
+    for launch in launches:  # threads that meet a kernel together can lose each other's entries
+        prepare(launch)
 
 
 def link(device: Device, calls: Calls, eager: bool) -> Callable[[], None]:

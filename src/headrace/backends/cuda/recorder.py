@@ -40,7 +40,9 @@ class Recorder:
         self, x: Rows, layer: Linear, *, norm: Norm | None = None, residual: Rows | None = None
     ) -> Rows:
         (outputs, inputs), gated = layer.weight.shape, layer.gated
-        out = residual or self.tape.rows(outputs >> gated, x.of)
+        out = residual or self.tape.rows(
+            outputs >> gated, x.of, torch.float32 if layer.head else None
+        )
         assert (inputs, outputs >> gated) == (x.width, out.width) and x.of is out.of
         # The head and single gates decide too much, with too few weights, to be worth rounding.
         fp8 = self._fp8 and outputs != 1 and not layer.head
@@ -127,20 +129,14 @@ class Recorder:
 
     def join_ranks(self, x: Rows, widths: tuple[int, ...]) -> Rows:
         assert self.collectives
-        exact = Rows(self.finish(x), x.of) if x.of is self._step.outputs else x
-        return self.collectives.join(exact, widths)
+        return self.collectives.join(x, widths)
 
     def finish(self, x: Rows) -> torch.Tensor:
-        """The pass's result in float32. A product that ends the pass writes it unrounded."""
+        """The pass's result in float32."""
         assert x.of is self._step.outputs
-        if x.data.dtype == torch.float32:
-            return x.data
-        out, last = self.tape.rows(x.width, x.of, torch.float32), self.tape.ops[-1]
-        if isinstance(last, Product) and last.out is x.data and not last.accumulate:
-            last.out = out.data
-        else:
-            self._look_up(x.data, out, None)
-        return out.data
+        if x.data.dtype != torch.float32:
+            x = self._look_up(x.data, self.tape.rows(x.width, x.of, torch.float32), None)
+        return x.data
 
     def _route(self, x: Rows, layer: Experts) -> tuple[Routing, Rows]:
         """Each expert's pairs, and each pair's weight."""

@@ -11,7 +11,7 @@ def look_up(
     Source: tl.tensor,
     Y: tl.tensor,
     Indices: tl.tensor,  # a table of the step, unless None
-    Drawn: tl.tensor,  # unless None, the last step's tokens, which negative indices stand for
+    Drawn: tl.tensor,  # unless None, the last step's tokens, which stand-ins refer to
     Count: tl.tensor,
     ACCUMULATE: tl.constexpr,
     WIDTH: tl.constexpr,

@@ -52,7 +52,6 @@ class Sampler:
         # Each holds at least the largest single draw.
         self._inputs = memory.take(_SPARE_WORDS + capacity.context + 3 * vocab, dtype=torch.int32)
         self._results = memory.take(_SPARE_WORDS + 2 * vocab, dtype=torch.int32)
-        self._previous = memory.take(capacity.outputs, dtype=torch.int32)
         self._counts = memory.take(rows, vocab, dtype=torch.int32)  # later, the candidates' ids
         self._scores, self._weights = (memory.take(rows, vocab, dtype=torch.float32) for _ in "ab")
         self._blocks = memory.take(rows, 3, padded, dtype=torch.float32)
@@ -67,7 +66,6 @@ class Sampler:
                 sampling.tally,
                 (rows,),
                 inputs,
-                self._previous,
                 self._counts,
                 scores,
                 VOCAB=self._vocab,
@@ -110,6 +108,7 @@ class Sampler:
 
     def _start_round(self, draws: Sequence[Draw], first: int) -> _Round:
         most, vocab = min(len(draws) - first, _ROWS), self._vocab
+        input_room, result_room = len(self._inputs), len(self._results)
         records, extras, reports = bytearray(most * _RECORD.size), [], []
         used, written, rows, penalising, biasing = most * _WORDS, most, 0, False, False
         for request, tokens, position, forced, mask, bias, logprobs in draws[first : first + most]:
@@ -132,7 +131,7 @@ class Sampler:
                 own.append(mask.tobytes())
                 masked, end = end, end + len(mask)
             report_words = 0 if logprobs is None else 2 + 2 * logprobs
-            if rows and (end > len(self._inputs) or written + report_words > len(self._results)):
+            if rows and (end > input_room or written + report_words > result_room):
                 break
             if logprobs is not None:
                 report, written = written, written + report_words
@@ -166,8 +165,6 @@ class Sampler:
 
         self._device.upload(np.frombuffer(b"".join([records, *extras]), np.int32), self._inputs)
         tally, scan, pick, write_reports = self.launches(first, rows)
-        if not first and (penalising or rows < len(draws)):
-            self._previous.copy_(self._drawn)
         if penalising:
             self._counts[:rows].zero_()
         if biasing:
@@ -188,6 +185,8 @@ def _collect(rounds: list[_Round]) -> Drawn:
         floats = words.view(np.float32)
         drawn.tokens.extend(words[:rows].tolist())
         for row, at, count in reports:
+            if words[row] == NO_TOKEN:
+                continue
             ids, values = (
                 words[at + 2 :][:count].tolist(),
                 floats[at + 2 + count :][:count].tolist(),

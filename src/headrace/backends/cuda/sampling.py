@@ -48,7 +48,6 @@ def _real(pointer: tl.tensor) -> tl.tensor:
 @triton.jit
 def tally(
     Inputs: tl.tensor,
-    Previous: tl.tensor,  # the last step's tokens, which negative ids stand for
     Counts: tl.tensor,  # zeroed; gains 2 for each use in the output, and bit 0 for the prompt
     Scores: tl.tensor,  # zeroed; gains the bias
     VOCAB: tl.constexpr,
@@ -59,9 +58,6 @@ def tally(
     for start in range(0, known, _BLOCK):
         i = start + tl.arange(0, _BLOCK)
         token = tl.load(Inputs + history + i, i < known, 0)
-        token = tl.where(
-            token < 0, tl.maximum(tl.load(Previous - 2 - token, token < 0, 0), 0), token
-        )
         tl.atomic_or(Counts + at + token, 1, (i < known) & (i < prompt), sem="relaxed")
         tl.atomic_add(Counts + at + token, 2, (i < known) & (i >= prompt), sem="relaxed")
     biased, ids = tl.load(record + _BIAS_COUNT), Inputs + tl.load(record + _BIAS)
@@ -129,7 +125,7 @@ def _highest_floor(
     Weights: tl.tensor, size: tl.tensor, goal: tl.tensor, COUNT: tl.constexpr
 ) -> tl.tensor:
     """The highest floor whose measure reaches `goal`, or 0. Four bits are settled at a time."""
-    found, digits = 0, tl.arange(0, 16)
+    found, digits = tl.zeros((), tl.int32), tl.arange(0, 16)
     for shift in range(28, -1, -4):
         floors = found | tl.minimum(digits, 0x3FFFFFFF >> shift) << shift
         found = tl.max(tl.where(_measure(Weights, size, floors, COUNT) >= goal, floors, found))

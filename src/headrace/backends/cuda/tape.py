@@ -36,6 +36,7 @@ class Tape:
 
     def rows(self, width: int, of: RowSet, dtype: torch.dtype | None = None, fan: int = 1) -> Rows:
         """A buffer, which later ops reuse once nothing refers to its `Rows`."""
+        dtype = dtype or self.memory.dtype
         idle = self._idle[width, of.capacity * fan, dtype]
         data = idle.pop() if idle else self.memory.take(of.capacity * fan, width, dtype=dtype)
         rows = Rows(data, of, fan)
@@ -46,7 +47,8 @@ class Tape:
         """Record a kernel whose blocks take whole rows, as many and as wide as those of `like`."""
         of, fan, padded = like.of, like.fan, power_of_two(like.width)
         height = max(1, min(_BLOCK_VALUES // padded, 64))
-        constants |= {"WIDTH": like.width, "BM": height, "BW": padded, "PDL": self.device.overlaps}
+        constants |= {"WIDTH": like.width, "BM": height, "BW": padded}
+        constants["PDL"] = self.device.overlaps and bool(self.ops)  # the first follows an upload
         constants["num_warps"] = min(max(padded // 1024, 4), 16)
         self.ops.append(
             lambda bucket: [

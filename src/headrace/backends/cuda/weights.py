@@ -108,7 +108,7 @@ class WeightStore:
 
 
 def _as_tensor(read: Callable[[], NDArray[Any]]) -> torch.Tensor:
-    values = np.require(read(), requirements="CW")
+    values = np.require(read(), requirements=("C", "W"))
     if values.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(values)
