@@ -1,4 +1,4 @@
-"""`make bench`: headrace beside its peers on the six workloads, measured by `headrace perf`.
+"""`make bench`: headrace beside its peers on the workloads, measured by `headrace perf`.
 
 In each round every server gets the same prompts, in an order that rotates. A server is started
 afresh for each measurement and runs alone. The first round tries each peer's candidate settings,
@@ -132,10 +132,9 @@ def parse() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", default=workloads.MODEL, help="a Hugging Face name or a folder")
-    add("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES, help="to run")
+    add("--workloads", nargs="+", choices=workloads.ALL, default=workloads.ALL, help="to run")
     add("--peers", nargs="*", choices=servers.NAMES[1:], help="None: those of equal precision")
     add("--quantization", choices=["int8", "int4"], help="headrace's; None is 16 bits")
-    add("--no-speculation", action="store_true", help="turn off headrace's speculation")
     add("--rounds", type=int, default=3, help="measurements of each server on each workload")
     add("--seed", type=int, default=0, help="of the first round's prompts")
     add("--peers-only", action="store_true", help="leave headrace out")
@@ -160,7 +159,6 @@ def main() -> None:
     names = list(dict.fromkeys(["headrace"] * (not args.peers_only) + args.peers))
     scores: Scores = {kind: {name: [] for name in names} for kind in args.workloads}
     flags = ["--quantization", args.quantization] * bool(args.quantization)
-    flags += ["--no-speculation"] * args.no_speculation
     choices = {(k, n): servers.commands(n, args.model, k, flags) for k in scores for n in names}
     if args.install_only:
         return

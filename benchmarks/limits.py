@@ -36,9 +36,9 @@ def _read(address, count, streams):
     return total(sums)
 
 
-def read_bytes_per_s():
+def read_bytes_per_s(cores=None):
     """All cores reading 1 GiB, each in as many interleaved streams as suits it best."""
-    cores = usable_cores()
+    cores = cores or usable_cores()
     memory = reserve((cores, (1 << 28) // cores // 4096 * 4096), np.float32)
     memory[:] = 1
     with ThreadPoolExecutor(cores) as pool:

@@ -45,6 +45,7 @@ class Server:
         scheduler.cache_size = 1  # GiB
         scheduler.enable_prefix_caching = True
         scheduler.max_num_batched_tokens = STEP_TOKENS
+        self.looks_up = properties.get("prompt_lookup", False)
         self.pipeline = genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
         self.tokenizer = Tokenizer.from_file(str(Path(folder, "tokenizer.json")))
         self.most_sequences, self.numbers = most_sequences, itertools.count()
@@ -68,6 +69,8 @@ class Server:
     def admit(self, stream: Stream) -> Stream:
         body, config = stream.body, self.pipeline.get_config()
         config.do_sample, config.max_new_tokens = False, body["max_tokens"]
+        if self.looks_up:
+            config.num_assistant_tokens, config.max_ngram_size = 15, 3
         config.ignore_eos = body.get("ignore_eos", False)
         if "response_format" in body:
             schema = json.dumps(body["response_format"]["json_schema"]["schema"])

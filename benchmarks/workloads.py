@@ -1,4 +1,4 @@
-"""The six seeded workloads on which headrace and its peers are measured.
+"""The seeded workloads on which headrace and its peers are measured.
 
 Every (name, seed) pair has prompts of its own, so a new seed meets a cold cache. Lengths do not
 depend on the seed. The prose is Python's language reference, so prompts differ between Python
@@ -15,7 +15,9 @@ from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = ("single", "chat", "prefill", "long", "shared", "json")
+ALL = (*NAMES, "rewrite")  # the one workload that is run with speculation
 
+_REWRITE = "Original:\n{}\n\nThe same text, with any spelling mistakes corrected:\n{}"
 _RECORD = {"name": str, "age": int, "city": str, "job": str, "children": int, "married": bool}
 _TYPE_NAMES = {str: "string", int: "integer", bool: "boolean"}
 SCHEMA = {
@@ -70,11 +72,15 @@ def load_tokenizer(model: str = MODEL) -> Any:
 
 
 def build(name: str, seed: int, tokenizer: Any) -> Workload:
-    """One of `NAMES`, or "warmup". `tokenizer` is a `tokenizers.Tokenizer`."""
+    """One of `ALL`, or "warmup". `tokenizer` is a `tokenizers.Tokenizer`."""
     rng = random.Random(f"{name}/{seed}")
     if name == "json":
         texts = [_biography(rng) for _ in range(16)]
         return Workload(name, 8, [Request(t, _encode(tokenizer, t), 128) for t in texts], SCHEMA)
+    if name == "rewrite":
+        passages = [_passage(rng, tokenizer, 300)[0] for _ in range(3)]
+        texts = [_REWRITE.format(text, " ".join(text.split()[:3])) for text in passages]
+        return Workload(name, 1, [Request(t, _encode(tokenizer, t), 300) for t in texts])
 
     lengths = random.Random(0)
     shapes = {  # concurrency, then (prompt tokens, output tokens) per request
@@ -86,7 +92,7 @@ def build(name: str, seed: int, tokenizer: Any) -> Workload:
         "shared": (16, [(1024 + 32, 64)] * 32),
     }
     if name not in shapes:
-        raise ValueError(f"There is no workload {name!r}. Choose from {', '.join(NAMES)}.")
+        raise ValueError(f"There is no workload {name!r}. Choose from {', '.join(ALL)}.")
     concurrency, sizes = shapes[name]
     opening = _passage(rng, tokenizer, 1024)[0] if name == "shared" else ""
     requests = [Request(*_passage(rng, tokenizer, size, opening), out) for size, out in sizes]
