@@ -37,7 +37,7 @@ from headrace.engine import start_engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_BYTES = 16 * 30 * 2 * 3 * 64 * 2  # tokens, layers, K and V, heads, head size, bytes
-STREAMS, PROMPTS, PROMPT_TOKENS, PROMPT_EVERY_S = 4, 6, 2048, 5.0
+STREAMS, PROMPTS, PROMPT_TOKENS, PROMPT_EVERY_S = 4, 8, 2048, 3.0
 TINY = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 32, "intermediate_size": 32}
 TINY |= {"num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 4096}
 
@@ -87,10 +87,10 @@ def router(prefill: Sequence[Server], decode: Sequence[Server]) -> Iterator[Serv
         yield server
 
 
-def chunks(server: Server, ids: list[int], max_tokens: int, seed: int = 0) -> Iterator[float]:
+def chunks(server: Server, ids: list[int], max_tokens: int) -> Iterator[float]:
     """When each chunk of one streamed completion arrives."""
     body = {"prompt": ids, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
-    body |= {"temperature": 1, "seed": seed, "return_token_ids": True}
+    body |= {"temperature": 1, "seed": ids[0], "return_token_ids": True}
     with closing(HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:
         connection.request("POST", "/v1/completions", json.dumps(body))
         reply = connection.getresponse()
@@ -107,22 +107,22 @@ def first_token_s(server: Server, ids: list[int], max_tokens: int = 1) -> float:
 
 
 @contextmanager
-def steady_streams(server: Server, count: int) -> Iterator[list[tuple[float, float]]]:
-    """Yields a growing list of (when, the gap before it). Streams restart to keep short contexts."""
-    gaps: list[tuple[float, float]] = []
+def steady_streams(server: Server, count: int) -> Iterator[list[float]]:
+    """Yields a growing list of gaps. Each stream is a series of new requests for 400 tokens."""
+    gaps: list[float] = []
     stop = threading.Event()
 
-    def stream(index: int) -> None:
+    def stream() -> None:
         while not stop.is_set():
             last = None
-            for now in chunks(server, [1000 + index] * 8, 400, seed=index):
-                gaps.extend([(now, now - last)] if last else [])
+            for now in chunks(server, prompt(8), 400):
+                gaps.extend([now - last] if last else [])
                 last = now
                 if stop.is_set():
                     return
 
     with ThreadPoolExecutor(count) as threads:
-        running = [threads.submit(stream, index) for index in range(count)]
+        running = [threads.submit(stream) for _ in range(count)]
         try:
             time.sleep(0.5)
             yield gaps
@@ -145,7 +145,7 @@ def interference() -> None:
                             threads.submit(first_token_s, front, prompt(PROMPT_TOKENS), 16)
                         )
                         time.sleep(PROMPT_EVERY_S)
-            median, p99[name], most = np.percentile([gap for _, gap in gaps], [50, 99, 100]) * 1e3
+            median, p99[name], most = np.percentile(gaps, [50, 99, 100]) * 1e3
             print(
                 f"{name}: between tokens median {median:.1f} ms, p99 {p99[name]:.1f} ms, longest "
                 f"{most:.0f} ms, over {len(gaps)} gaps; long prompts' first token in "
@@ -183,26 +183,29 @@ def transfer() -> None:
                 seconds.append(fetched - cached)
             size = (link.stats().pages_received - before) * PAGE_BYTES / len(seconds)
             median = np.median(seconds)
-            print(
-                f"{name}: {size / 1e6:.0f} MB in {median * 1e3:.1f} ms, {size / median / 1e9:.2f} GB/s"
-            )
+            rate = size / median / 1e9
+            print(f"{name}: {size / 1e6:.0f} MB in {median * 1e3:.1f} ms, {rate:.2f} GB/s")
 
 
 def lengths() -> None:
     """By prompt length: the wait for its first token, and the pause it causes in a stream."""
     print("tokens | unsplit: first token, pause | split: first token, pause (ms)")
-    with workers() as (a, b), router([], [b]) as whole, router([a], [b]) as split:
-        with steady_streams(whole, 1) as gaps:
-            for length in (24, 40, 56, 72, 136, 264, 520):
-                row = []
-                for front in (whole, split):
-                    trials = []
-                    for _ in range(5):
-                        seen, wait = len(gaps), first_token_s(front, prompt(length))
-                        time.sleep(0.05)
-                        trials.append((wait, max(gap for _, gap in gaps[seen:])))
-                    row += [f"{value * 1e3:5.0f}" for value in np.median(trials, axis=0)]
-                print(f"{length:6} |", *row)
+    with (
+        workers() as (a, b),
+        router([], [b]) as whole,
+        router([a], [b]) as split,
+        steady_streams(whole, 1) as gaps,
+    ):
+        for length in (24, 56, 72, 136, 264, 520, 1032):
+            row = []
+            for front in (whole, split):
+                trials = []
+                for _ in range(5):
+                    seen, wait = len(gaps), first_token_s(front, prompt(length))
+                    time.sleep(0.05)
+                    trials.append((wait, max(gaps[seen:])))
+                row += [f"{value * 1e3:5.0f}" for value in np.median(trials, axis=0)]
+            print(f"{length:6} |", *row)
 
 
 def routing() -> None:
@@ -261,9 +264,8 @@ def ranks() -> None:
                     llm.generate([prompt(tokens_in) for _ in range(count)], params, use_tqdm=False)
                     seconds.append(time.perf_counter() - began)
                 rates.append(count * max(tokens_in, tokens_out) / np.median(seconds))
-            print(
-                f"{size} rank(s): 1 stream {rates[0]:.0f}, 16 streams {rates[1]:.0f}, prefill {rates[2]:.0f} tok/s"
-            )
+            one, many, prefill = map(round, rates)
+            print(f"ranks {size}: 1 stream {one}, 16 streams {many}, prefill {prefill} tok/s")
 
 
 if __name__ == "__main__":

@@ -35,6 +35,11 @@ def test_answers_are_the_engines_own(cluster, served):
     assert replace(served.engine.requests[0], id="short") == request
 
 
+def test_a_tokenizer_config_may_hold_any_integer(cluster, served):
+    served.engine.info.tokenizer.config["model_max_length"] = int(1e30)  # transformers' "no limit"
+    assert cluster.link(served.address).describe().tokenizer == served.engine.info.tokenizer
+
+
 def test_a_step_is_one_call_of_the_sink(cluster, served):
     link, calls = cluster.link(served.address), []
     link.submit([replace(SHORT, id=str(i)) for i in range(20)], calls.append)

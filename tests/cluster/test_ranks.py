@@ -46,11 +46,11 @@ class ThreadRanks:
         return parts
 
 
-def sharded_logits(model, ids, ranks):
+def sharded_logits(model, ids, ranks, quantization=None):
     decoder = open_checkpoint(settings_for(model)).decoder
     board, barrier = [None] * ranks, threading.Barrier(ranks, timeout=60)
     count, pages = len(ids), array("i", range(len(ids) // PAGE + 1))
-    backends = [CpuBackend(1) for _ in range(ranks)]
+    backends = [CpuBackend(1, quantization) for _ in range(ranks)]
     for rank, backend in enumerate(backends):
         backend._ranks = ThreadRanks(rank, board, barrier)
         capacity = Capacity(len(pages), count, count, count, slots=1)
@@ -69,6 +69,17 @@ def test_every_family_can_be_sharded(tmp_path, family):
         assert mean_kl(whole, sharded_logits(model, ids, ranks)) < 1e-4
     with pytest.raises(SettingsError, match="only 4 heads"):
         sharded_logits(model, ids, 5)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_shares_quantize_as_well_as_the_whole(tmp_path, quantization):
+    model, ids = (
+        save_tiny(tmp_path, "llama", hidden_size=128, intermediate_size=512),
+        random_ids(64),
+    )
+    exact = sharded_logits(model, ids, 1)
+    one, two = (mean_kl(exact, sharded_logits(model, ids, n, quantization)) for n in (1, 2))
+    assert one / 2 < two < 1.3 * one
 
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "io_counters"), reason="needs I/O counters")

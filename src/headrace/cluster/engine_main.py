@@ -1,5 +1,7 @@
 """What an engine's child process runs."""
 
+import gc
+
 from headrace.cluster.address import Address
 from headrace.cluster.child import give_up, run_as_child
 from headrace.cluster.jobs import EngineJob
@@ -16,6 +18,7 @@ def start(job: EngineJob) -> str:
     """Returns the address at which routers can reach the engine, if they are to."""
     ranks = Leader(job.settings, job.team, job.gpu, give_up).open if job.team else None
     engine = start_engine(job.settings, job.gpu, ranks)
+    gc.freeze()  # so that no collection pauses the steps to walk what was imported
     if job.path:
         Worker(engine, job.settings, job.path)
     if job.listen is None:

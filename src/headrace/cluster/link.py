@@ -35,6 +35,8 @@ class _Unfinished(NamedTuple):
 
 
 class Link:
+    _info: EngineInfo  # once it is open
+
     def __init__(
         self,
         endpoint: sockets.Endpoint,
@@ -83,8 +85,7 @@ class Link:
             raise EngineError(self.failure)
 
     def describe(self) -> EngineInfo:
-        assert self.welcome
-        return self.welcome.info
+        return self._info
 
     def submit(
         self, requests: Sequence[Request], sink: Sink, prefiller: messages.Prefiller | None = None
@@ -187,6 +188,7 @@ class Link:
                     with self._delivering:
                         self._deliver(deltas)
             case Welcome() if not self.welcome:
+                self._info = msgspec.json.decode(message.info, type=EngineInfo)
                 self.welcome, self._stats = message, message.stats
                 self._settled.set()
                 self._on_change(self)

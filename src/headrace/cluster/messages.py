@@ -4,9 +4,9 @@ import msgspec
 from msgspec import Struct
 
 from headrace.cluster.address import Address
-from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request
+from headrace.contract.engine import Delta, EngineStats, Request
 
-MAX_FRAME_BYTES = 1 << 30  # a peer that announces more is disconnected
+MAX_FRAME_BYTES = 1 << 30  # a worker disconnects a peer that announces more
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -53,7 +53,7 @@ class ResetCache(Message):
 
 
 class Welcome(Message):
-    info: EngineInfo
+    info: bytes  # `EngineInfo` in JSON: tokenizer configs hold integers too big for MessagePack
     stats: EngineStats
     step_timeout_s: float
 

@@ -55,7 +55,6 @@ def _new_socket(kind: zmq.SocketType, endpoint: Endpoint) -> Socket:
     """With a context of its own, so that closing it ends ZeroMQ's threads and frees the port."""
     socket = zmq.Context().socket(kind)
     socket.hwm = 0  # never drop or block; leases bound what a silent peer can pile up
-    socket.maxmsgsize = MAX_FRAME_BYTES
     socket.linger = 0
     socket.ipv6 = isinstance(endpoint, Address) and ":" in endpoint.host
     return socket
@@ -86,7 +85,7 @@ def listener(endpoint: Endpoint, secret: str | None) -> tuple[Socket, Callable[[
     """The socket, and what to call before closing it."""
     check_secret(endpoint, secret)
     socket = _new_socket(zmq.ROUTER, endpoint)
-    socket.router_mandatory = True
+    socket.router_mandatory, socket.maxmsgsize = True, MAX_FRAME_BYTES
     # A domain shuts out ZeroMQ's first protocol, which has no greeting: a web page could speak it.
     socket.zap_domain = b"headrace"
     if not secret:

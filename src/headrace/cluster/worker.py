@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import zmq
 from msgspec.structs import replace
 
@@ -114,7 +115,7 @@ class Worker:
             self._send(peer, Goodbye(reason))
         elif peer not in self._sessions:
             engine = self._engine
-            info = replace(engine.describe(), settings=self._settings)
+            info = msgspec.json.encode(replace(engine.describe(), settings=self._settings))
             self._sessions[peer] = _Session(engine, partial(self._send, peer), hello.lease_s)
             self._send(peer, Welcome(info, engine.stats(), self._settings.engine_timeout))
 
