@@ -25,6 +25,25 @@ def hermes(opens_thinking=False):
     return byte_tokenizer(template, words=["<think>", "</think>", "<tool_call>", "</tool_call>"])
 
 
+def function_tags():
+    """As Qwen3.5: a tag for each argument, with strings unquoted."""
+    call = (
+        "<tool_call>\n<function={{ c.function.name }}>\n"
+        "{% for key, value in c.function.arguments | items %}"
+        "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+    )
+    return byte_tokenizer(_template(call), words=["<tool_call>", "</tool_call>"])
+
+
+def phi4():
+    """Tools are text in the system message, and earlier calls are not written at all."""
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{% if 'tools' in m %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}<|im_end|>{% endfor %}"
+    )
+    return byte_tokenizer(template, special=["<|tool_call|>", "<|/tool_call|>"])
+
+
 def llama3():
     call = '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
     return byte_tokenizer(_template(call, "<|start_header_id|>"), special=["<|python_tag|>"])

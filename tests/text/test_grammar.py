@@ -143,6 +143,8 @@ def test_each_kind_of_constraint(constraint, good, bad):
 FAMILIES = [
     byte_tokenizer,
     templates.hermes,
+    templates.function_tags,
+    templates.phi4,
     templates.llama3,
     templates.mistral,
     templates.mistral_args,

@@ -7,7 +7,7 @@ import pytest
 from headrace.text.reasoning import ReasoningParser, ThinkingFormat
 from headrace.text.scanner import Scanner
 from headrace.text.tool_parser import ToolCallParser
-from headrace.text.tools import HERMES, LLAMA3, MISTRAL
+from headrace.text.tools import FUNCTION_TAGS, HERMES, LLAMA3, MISTRAL, PHI4
 
 NESTED = r'{"a": {"b": [1, {"c": "}\"</tool_call>\\"}]}, "d": {}}'
 F = '{"name": "f", "arguments": {"x": 1}}'
@@ -26,7 +26,7 @@ def tagged(call):
 
 
 def parse_calls(format, pieces, parallel=True, cut_short=False):
-    parser = ToolCallParser(format, {"f", "g"}, parallel)
+    parser = ToolCallParser(format, {"f": None, "g": None}, parallel)
     content, calls = "", []
     for piece in pieces:
         content += parser.feed(piece)
@@ -87,6 +87,8 @@ def test_a_scanner_stops_at_the_first_marker_to_end_and_holds_back_no_more_than_
             [("f", NESTED), G_CALL],
         ),
         (MISTRAL, "[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}", "", [G_CALL]),
+        (PHI4, f"Hm.<|tool_call|>[{F}, {G}]<|/tool_call|>", "Hm.", [F_CALL, G_CALL]),
+        (FUNCTION_TAGS, tagged(F), "", [F_CALL]),
         (MISTRAL, "See [TOOL] 1", "See [TOOL] 1", []),
     ],
 )
@@ -111,10 +113,12 @@ def test_without_parallel_calls_the_first_ends_the_reply():
         assert parse_calls(HERMES, pieces, parallel=False) == ("", [F_CALL], True)
 
 
-@pytest.mark.parametrize("format", [HERMES, LLAMA3, MISTRAL])
+@pytest.mark.parametrize("format", [HERMES, LLAMA3, MISTRAL, PHI4, FUNCTION_TAGS])
 def test_jumbled_markup_parses_one_way_and_loses_nothing_but_calls(format):
     generator = random.Random(1)
     words = [*format.tokens, F, '{"name": "g"', '"arguments":', *'{}[]",;:<\\ \nx']
+    if format.tagged:
+        words += ["<tool_call><function=f>", "<parameter=x>", "</parameter>", "</function>"] * 3
     for _ in range(1500):
         text = "".join(generator.choices(words, k=generator.randint(1, 9)))
         content, calls, _ = whole = parse_calls(format, [text])

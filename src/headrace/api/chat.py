@@ -1,15 +1,20 @@
 """Renders a conversation, and works out how the reply to it will be laid out."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from headrace.api.job import Reading
 from headrace.contract.errors import InvalidRequestError
 from headrace.text.files import resolve_chat_template
+from headrace.text.fit import fit, reads_tools, tool_variable
 from headrace.text.messages import Message, read_messages
 from headrace.text.reasoning import ThinkingFormat, thinking_format
+from headrace.text.template import as_parts
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools import HERMES, ToolChoice, read_tools, spell_out_tools, tool_format
+from headrace.text.tools import HERMES, ToolChoice, read_tools, tool_format
+
+if TYPE_CHECKING:
+    from headrace.text.response_template import ResponseTemplate
 
 ContentFormat = Literal["auto", "string", "openai"]
 
@@ -44,8 +49,12 @@ class ChatRenderer:
         source = None if source is None else resolve_chat_template(source)
         self._tokenizer = tokenizer
         self._template = tokenizer.template(source, with_tools=self.tools is not None)
-        self._thinking = thinking_format(reasoning_parser, self._template.source)
-        self._native_tools = tool_format(tool_call_parser, self._template.source)
+        response = tokenizer.response_template if source is None else None
+        self._thinking = find_thinking(reasoning_parser, response, self._template.source)
+        format = response.tools() if response and self.tools and not tool_call_parser else None
+        format = format or tool_format(tool_call_parser, self._template.source)
+        self._tool_format = format or HERMES
+        self._native_tools = format is not None and reads_tools(self._template)
         self._variables = {**tokenizer.special_tokens_map, **(variables or {})}
         self._continues = arguments.get("continue_final_message", False)
         opens = arguments.get("add_generation_prompt")
@@ -64,18 +73,26 @@ class ChatRenderer:
         for message in messages:
             if message["role"] in ("user", "tool"):  # their text must not be able to end a turn
                 message["content"] = self._tokenizer.quote(message["content"])
-        definitions = self.tools.definitions if self.tools else None
-        if self._native_tools is None:
-            messages, definitions = spell_out_tools(messages, definitions or []), None
-        if self._content_format == "openai":
-            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        definitions = self.tools.definitions if self.tools else []
+        messages = fit(messages, definitions, self._template, self._tool_format, self._native_tools)
+        if self._content_format == "openai" or (
+            self._content_format == "auto" and self._template.needs_parts
+        ):
+            messages = as_parts(messages)
+        variable = tool_variable(self._template) if definitions and self._native_tools else None
         text = self._template.render(
             messages,
-            self._variables,
-            tools=definitions,
+            self._variables | ({variable: definitions} if variable and variable != "tools" else {}),
+            tools=definitions if variable == "tools" else None,
             add_generation_prompt=self._opens,
             continue_final_message=self._continues,
         )
+        if self.tools and (name := self.tools.callable[0].name).isascii() and name not in text:
+            raise InvalidRequestError(
+                "The chat template leaves the tools out of this conversation. Change the "
+                "messages, or give another chat_template.",
+                "tools",
+            )
         return text, self._reading(text, last_content if self._continues else "")
 
     def _reading(self, prompt: str, reply_so_far: str) -> Reading:
@@ -84,8 +101,15 @@ class ChatRenderer:
             thinking = None
         if self.tools is None:
             return Reading(thinking, opened)
-        names = frozenset(function.name for function in self.tools.callable)
-        return Reading(thinking, opened, self._native_tools or HERMES, names, self.tools.parallel)
+        schemas = {function.name: function.parameters for function in self.tools.callable}
+        return Reading(thinking, opened, self._tool_format, schemas, self.tools.parallel)
+
+
+def find_thinking(
+    parser: str | None, response: "ResponseTemplate | None", chat_template: str
+) -> ThinkingFormat | None:
+    declared = response.thinking() if response and parser is None else None
+    return declared or thinking_format(parser, chat_template)
 
 
 def thinking_ahead(

@@ -34,7 +34,7 @@ class Choice:
             )
         if reading.tools:
             parallel = reading.parallel_tool_calls
-            self._tools = ToolCallParser(reading.tools, reading.tool_names, parallel)
+            self._tools = ToolCallParser(reading.tools, reading.tool_schemas, parallel)
         self._parses = bool(self._reasoning or self._tools)
 
     def advance(self, delta: Delta) -> Chunk:
@@ -46,7 +46,10 @@ class Choice:
         if self._detokenizer is None:
             self.output_tokens += len(ids)
         else:
-            self._read(self._detokenizer, delta, chunk)
+            try:
+                self._read(self._detokenizer, delta, chunk)
+            except InvalidRequestError as error:  # it ends this choice, and no other
+                chunk.finish_reason, chunk.error = "error", error
         chunk.output_tokens = self.output_tokens
         if delta.logprobs is not None:
             chunk.logprobs = [*map(self._logprobs, chunk.token_ids, delta.logprobs)]
@@ -112,7 +115,7 @@ class Choice:
     def _finish(self, delta: Delta, chunk: Chunk) -> None:
         self.finished_time = time.time()
         reason = chunk.finish_reason or delta.finish_reason
-        if reason == "error":
+        if reason == "error" and chunk.error is None:
             message = delta.error or "The engine failed."
             chunk.error = InvalidRequestError(message) if delta.invalid else EngineError(message)
         elif not chunk.finish_reason and reason == "stop" and chunk.token_ids:

@@ -1,5 +1,7 @@
 """A prompt that has passed every check, with all that is needed to run it and read its reply."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from headrace.contract.engine import Request
@@ -15,7 +17,7 @@ class Reading(Struct, frozen=True):
     thinking: ThinkingFormat | None = None
     thinking_opened: bool = False  # by the prompt
     tools: ToolFormat | None = None
-    tool_names: frozenset[str] = frozenset()
+    tool_schemas: dict[str, dict[str, Any] | None] = {}  # by the tool's name
     parallel_tool_calls: bool = True
 
     @property

@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack, cast
 
 from msgspec.structs import replace
 
-from headrace.api.chat import ChatArguments, ChatRenderer, thinking_ahead
+from headrace.api.chat import ChatArguments, ChatRenderer, find_thinking, thinking_ahead
 from headrace.api.fitting import check_countable, encode_kept_end, encode_within, truncate
 from headrace.api.frontend import Frontend
 from headrace.api.job import Job, Reading
@@ -29,7 +29,6 @@ from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import SamplingParams, check_integer
 from headrace.text.detokenize import Texts
 from headrace.text.messages import Message
-from headrace.text.reasoning import thinking_format
 from headrace.text.tools import HERMES
 
 Params = SamplingParams | Sequence[SamplingParams | None] | None
@@ -95,6 +94,7 @@ class _Call:
         self._frontend, self._variables, self._options = frontend, variables, options
         self._resolved: dict[int, Resolved] = {}  # by the id of the user's params
         self._grammars: dict[int, str | None] = {}  # by the id of the constraint
+        self._passed: Request | None = None  # the last one checked
 
     def jobs(self, prompts: list[Any], params: Params) -> list[Job]:
         every_params = one_each("sampling_params", params, len(prompts))
@@ -155,7 +155,8 @@ class _Call:
             prompt_logprobs=resolved.prompt_logprobs,
             prompt_logprobs_from=max(1, min(params.prompt_logprobs_from, len(token_ids))),
         )
-        check_request(first, front.info)
+        check_request(first, front.info, self._passed)
+        self._passed = first
         others = [
             replace(first, id=f"{first.id}-{choice}", choice=choice, prompt_logprobs=None)
             for choice in range(1, params.n)
@@ -171,7 +172,15 @@ class _Call:
         if tokenizer is None:
             return prompt.text, Reading()
         parser = self._frontend.settings.reasoning_parser
-        if (format := thinking_format(parser, tokenizer.chat_template or "")) is None:
+        try:
+            format = find_thinking(
+                parser, tokenizer.response_template, tokenizer.chat_template or ""
+            )
+        except InvalidRequestError:
+            if self._options.get("separate_reasoning"):
+                raise
+            format = None  # a plain prompt's reply is not taken apart
+        if format is None:
             return prompt.text, Reading()
         ending = prompt.text
         if ending is None:
@@ -240,5 +249,5 @@ class _Call:
             return None
         hidden = tokenizer.pieces.special_ids if params.skip_special_tokens else frozenset()
         if markers := reading.markers:
-            hidden = hidden.difference(map(tokenizer.added_tokens.get, markers))
+            hidden = hidden - tokenizer.markup_ids(markers)
         return tokenizer.pieces.texts(hidden)

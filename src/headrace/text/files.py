@@ -43,6 +43,7 @@ def load_tokenizer_files(folder: Path, chat_template: str | None = None) -> Toke
         templates = _stored_templates(folder, in_config)
     else:
         templates = {"default": resolve_chat_template(chat_template)}
+        config.pop("response_template", None)  # it describes replies to the one replaced
     return TokenizerFiles(_definition(folder, config), config, templates)
 
 

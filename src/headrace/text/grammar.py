@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import StructuredOutputsParams
+from headrace.text.parameter_grammar import SHARED_RULES, parameter_rules
 from headrace.text.schema import schema_text
 from headrace.text.tools import Function, ToolFormat, Toolset
 
@@ -95,18 +96,24 @@ def _tool_calls(
         rules = [f"start: TEXT | lead {opening} {calls}", _ANY_TEXT]
         rules.append(_text_until("lead", format.marker, tokens))
     rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(tools.callable))))
+    length = 0
     for i, function in enumerate(tools.callable):
         head, tail = format.call.replace("NAME", function.name), format.call_end
-        arguments = _arguments(function, enforced=tools.required or bool(function.strict))
-        rules.append(f"call_{i}: {_markup(head, tokens)} %json {arguments} {json.dumps(tail)}")
-    return "\n".join(rules)
+        schema = _arguments(function, enforced=tools.required or bool(function.strict))
+        arguments = f"%json {schema_text({'type': 'object'} | schema, 'tools')}"
+        if format.tagged:
+            _checked(f"start: {arguments}", "tools")
+            arguments = f"tags_{i}"
+            for rule in parameter_rules(arguments, schema):
+                rules.append(rule)
+                _check_length(length := length + len(rule), "tools")  # each may repeat $defs
+        rules.append(f"call_{i}: {_markup(head, tokens)} {arguments} {json.dumps(tail)}")
+    return "\n".join([*rules, *(SHARED_RULES if format.tagged else ())])
 
 
-def _arguments(function: Function, enforced: bool) -> str:
+def _arguments(function: Function, enforced: bool) -> dict[str, Any]:
     schema = (function.parameters or _NO_ARGUMENTS) if enforced else {}
-    if schema.get("properties") == {}:
-        schema = _NO_ARGUMENTS | schema
-    return schema_text({"type": "object"} | schema, "tools")
+    return _NO_ARGUMENTS | schema if schema.get("properties") == {} else schema
 
 
 def _structural_tag(given: str | Mapping[str, Any], added_tokens: Mapping[str, int]) -> str:
@@ -149,13 +156,17 @@ def _markup(text: str, tokens: Mapping[str, int]) -> str:
     return " ".join(written) or '""'
 
 
-def _readable(source: str, param: str) -> str:
-    if len(source) > MAX_GRAMMAR_CHARS:
+def _check_length(length: int, param: str) -> None:
+    if length > MAX_GRAMMAR_CHARS:
         raise InvalidRequestError(
-            f"{param} comes to {len(source)} characters, and the limit is {MAX_GRAMMAR_CHARS}. "
+            f"{param} comes to {length} characters, and the limit is {MAX_GRAMMAR_CHARS}. "
             "Make it smaller.",
             param,
         )
+
+
+def _readable(source: str, param: str) -> str:
+    _check_length(len(source), param)
     if re.search("[\ud800-\udfff]", source):
         raise InvalidRequestError(f"{param} holds half of a surrogate pair. Remove it.", param)
     return source

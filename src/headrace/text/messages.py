@@ -53,6 +53,8 @@ def _read(given: Any, where: str, template: ChatTemplate) -> dict[str, Any]:
     if "content" not in message and role != "assistant":
         _refuse(where, "has no content")
     message["content"] = _text(message.get("content", ""), f"{where}.content")
+    if message.get("images"):
+        _refuse(where, "has images, but only text is supported. Remove them")
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     if calls := message.pop("tool_calls", None):

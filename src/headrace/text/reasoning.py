@@ -13,13 +13,14 @@ class ThinkingFormat(NamedTuple):
 
 _TAGS = ThinkingFormat("<think>", "</think>")
 _BRACKETS = ThinkingFormat("[THINK]", "[/THINK]")
+THINKING_FORMATS = (_TAGS, _BRACKETS)
 _BY_NAME = {"qwen3": _TAGS, "deepseek_r1": _TAGS, "mistral": _BRACKETS, "none": None}
 
 
 def thinking_format(parser: str | None, template: str) -> ThinkingFormat | None:
     """The format that `parser` names, or else the one that the chat template writes."""
     if parser is None:
-        written = (f for f in (_TAGS, _BRACKETS) if f.start in template or f.end in template)
+        written = (f for f in THINKING_FORMATS if f.start in template or f.end in template)
         return next(written, None)
     if (name := parser.replace("-", "_")) not in _BY_NAME:
         raise SettingsError(

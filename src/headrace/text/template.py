@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from headrace.contract.errors import InvalidRequestError
@@ -22,6 +22,7 @@ class ChatTemplate:
         from jinja2 import TemplateSyntaxError
 
         self.source = source
+        self._shown: dict[tuple[tuple[str, ...], bool], bool] = {}
         self.quoted_words = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", source))
         try:
             self._compiled = _environment().from_string(source)
@@ -31,6 +32,45 @@ class ChatTemplate:
                 "Repair it, or give another chat_template.",
                 "chat_template",
             ) from None
+
+    @cached_property
+    def variables(self) -> frozenset[str]:
+        """The names that it reads."""
+        from jinja2.nodes import Name
+
+        names = _environment().parse(self.source).find_all(Name)
+        return frozenset(name.name for name in names if name.ctx == "load")
+
+    @property
+    def needs_parts(self) -> bool:
+        """It takes content only as a list of parts."""
+        return not self._shows(("user",), False) and self._shows(("user",), True)
+
+    def shows(self, *roles: str) -> bool:
+        """Whether every message of a conversation with these roles reaches the prompt."""
+        return self._shows(roles, self.needs_parts)
+
+    def _shows(self, roles: tuple[str, ...], parts: bool) -> bool:
+        if (roles, parts) not in self._shown:
+            sample = [{"role": role, "content": f"{_END}-{i}"} for i, role in enumerate(roles)]
+            text = self._try(as_parts(sample) if parts else sample)
+            self._shown[roles, parts] = all(message["content"] in text for message in sample)
+        return self._shown[roles, parts]
+
+    @cached_property
+    def one_call_a_turn(self) -> bool:
+        """It takes a message with one tool call, and refuses one with two."""
+        call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
+        question, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": ""}
+        one, two = (self._try([question, reply | {"tool_calls": [call] * n}]) for n in (1, 2))
+        return bool(one) and not two
+
+    def _try(self, messages: list[dict[str, Any]]) -> str:
+        tokens = {"bos_token": "", "eos_token": ""}
+        try:
+            return self.render(messages, tokens, add_generation_prompt=False)
+        except InvalidRequestError:
+            return ""
 
     def render(
         self,
@@ -68,6 +108,10 @@ class ChatTemplate:
 @lru_cache(maxsize=16)
 def compile_template(source: str) -> ChatTemplate:
     return ChatTemplate(source)
+
+
+def as_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
 
 
 def _with_end_mark(message: dict[str, Any]) -> dict[str, Any]:

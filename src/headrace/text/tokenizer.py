@@ -4,7 +4,7 @@ import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
@@ -14,7 +14,10 @@ from headrace.text.detokenize import Pieces
 from headrace.text.messages import Message, plain_data, read_messages
 from headrace.text.template import ChatTemplate, compile_template
 
-# Longer texts are encoded and decoded without the GIL. For shorter ones, winning it back costs more.
+if TYPE_CHECKING:
+    from headrace.text.response_template import ResponseTemplate
+
+# Longer texts are encoded and decoded without the GIL. For short ones, winning it back costs more.
 _GIL_FREE_CHARS = 2000
 # Marks a place that no token may span. It is random so that no input can hold it.
 _SEAM = secrets.token_hex(16)
@@ -31,6 +34,8 @@ class Tokenizer:
         self._inner.no_truncation()
         self._inner.no_padding()
         self._templates = files.chat_templates
+        self._response_template = files.config.get("response_template")
+        self._markup_ids: dict[tuple[str, ...], frozenset[int]] = {}
         added = self._inner.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_tokens_map: dict[str, str] = {
@@ -111,6 +116,22 @@ class Tokenizer:
                 "messages",
             )
         return compile_template(source)
+
+    @cached_property
+    def response_template(self) -> "ResponseTemplate | None":
+        if self._response_template is None:
+            return None
+        from headrace.text.response_template import ResponseTemplate  # imports regex
+
+        return ResponseTemplate(self._response_template, self.added_tokens, self.eos_token or "")
+
+    def markup_ids(self, markers: tuple[str, ...]) -> frozenset[int]:
+        """The added tokens that `markers` hold."""
+        if markers not in self._markup_ids:
+            joined = "\n".join(markers)
+            ids = frozenset(id for text, id in self.added_tokens.items() if text in joined)
+            self._markup_ids[markers] = ids
+        return self._markup_ids[markers]
 
     def quote(self, text: str) -> str:
         """Mark the special tokens in `text`, so that `encode_quoted` spells them out as text."""

@@ -6,13 +6,15 @@ was cut. Until a call's name is known its text is kept, and is content if it pro
 
 import json
 import secrets
-from collections.abc import Callable, Collection, Generator
-from typing import TypeVar
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from headrace.text.scanner import TrimmingScanner
-from headrace.text.tools import HERMES, MISTRAL, ToolFormat
+from headrace.text.parameters import PARAMETER_END, Parameter, parameter
+from headrace.text.scanner import Scanner, TrimmingScanner
+from headrace.text.template import to_json
+from headrace.text.tools import MISTRAL, ToolFormat
 
 T = TypeVar("T")
 # Is sent characters. It starts on its own first character, and returns on its last.
@@ -32,9 +34,16 @@ class _NoCall(Exception):
     """The text stopped looking like a call."""
 
 
+def _tag_name(tag: str) -> str:
+    return tag[:-1].partition("=")[2].strip()
+
+
 class ToolCallParser:
-    def __init__(self, format: ToolFormat, names: Collection[str], parallel: bool) -> None:
-        self._format, self._names, self._parallel = format, names, parallel
+    def __init__(
+        self, format: ToolFormat, schemas: Mapping[str, dict[str, Any] | None], parallel: bool
+    ) -> None:
+        """`schemas` has each tool's parameters, under its name."""
+        self._format, self._schemas, self._parallel = format, schemas, parallel
         self._is_mistral = format.marker == MISTRAL.marker
         self._scanner = TrimmingScanner([format.marker])
         self._reader: Reader[None] | None = None
@@ -107,13 +116,16 @@ class ToolCallParser:
 
     def _read_calls(self) -> Reader[None]:
         yield from self._next_word()
+        if self._format.tagged and self._char == "<":
+            yield from self._read_tagged_calls()
+            return
         if self._char == "[":
             yield from self._next_word()
         if self._is_mistral and self._char != "{":
             yield from self._read_named_call()
         else:
             yield from self._read_object_call()
-        while self._char != "<":
+        while self._char != self._format.closing[:1]:
             if self._char == "{":
                 yield from self._read_object_call()
             elif self._char in ",;]}":
@@ -121,10 +133,81 @@ class ToolCallParser:
                 yield from self._next_word()
             else:
                 return
-        for char in HERMES.after.strip()[1:]:
+        for char in self._format.closing[1:]:
             self._char = yield
             self._expect(char)
         self._unclaimed.clear()
+
+    def _read_tagged_calls(self) -> Reader[None]:
+        """`<function=NAME>`, its parameters and `</function>`, up to the closing tag."""
+        tag = yield from self._read_tag()
+        while tag.startswith("<function="):
+            self._announce(name := _tag_name(tag))
+            try:
+                tag = yield from self._read_parameters(self._schemas.get(name) or {})
+            except _NoCall:  # the call stays unfinished, and the rest of it is not content
+                tag = self._format.closing
+                yield from self._read_until([tag], lambda _: None)
+            self._in_call, self._unclaimed = False, []
+            if tag == self._format.call_end:
+                yield from self._next_word()
+                tag = yield from self._read_tag()
+        if self._marker or tag != self._format.closing:
+            raise _NoCall
+        self._unclaimed.clear()
+
+    def _read_parameters(self, schema: dict[str, Any]) -> Reader[str]:
+        """Writes them as a JSON object, and returns the tag that follows them."""
+        self._add_arguments("{")
+        separator = ""
+        while True:
+            yield from self._next_word()
+            tag = yield from self._read_tag()
+            if tag in (self._format.call_end, self._format.closing):
+                self._add_arguments("}")
+                self._whole_calls += 1
+                return tag
+            if not tag.startswith("<parameter="):
+                raise _NoCall
+            key = _tag_name(tag)
+            self._add_arguments(f"{separator}{to_json(key)}: ")
+            yield from self._read_parameter(parameter(schema, key))
+            separator = ", "
+
+    def _read_parameter(self, kind: Parameter) -> Reader[None]:
+        """One line break on each side of a value is markup. Other whitespace is part of it."""
+        self._char = yield
+        ends = [f"\n{PARAMETER_END}", PARAMETER_END]
+        if self._char == "\n":  # then a tag in the middle of a line is text
+            ends[1] += "\n"
+            self._char = yield
+        if kind.is_text:
+            self._add_arguments('"')
+            yield from self._read_until(ends, lambda text: self._add_arguments(to_json(text)[1:-1]))
+            self._add_arguments('"')
+        else:
+            pieces: list[str] = []
+            yield from self._read_until(ends, pieces.append)
+            self._add_arguments(kind.json("".join(pieces)))
+
+    def _read_until(self, ends: list[str], write: Callable[[str], None]) -> Reader[None]:
+        scanner = Scanner(ends)
+        while True:
+            if text := scanner.feed(self._char):
+                write(text)
+            if scanner.found:
+                return
+            self._char = yield
+
+    def _read_tag(self) -> Reader[str]:
+        self._expect("<")
+        tag = "<"
+        while self._char != ">":
+            self._char = yield
+            tag += self._char
+            if self._char in "<\n" or len(tag) > 256:
+                raise _NoCall
+        return tag
 
     def _read_named_call(self) -> Reader[None]:
         """`name[ARGS]{...}`, where `[ARGS]` may be missing or follow `[CALL_ID]id`."""
@@ -228,7 +311,7 @@ class ToolCallParser:
 
     def _announce(self, name: str) -> None:
         # With no marker, only a tool's name tells a call from an answer in JSON.
-        if not name or not (self._marker or self._calls or name in self._names):
+        if not name or not (self._marker or self._calls or name in self._schemas):
             raise _NoCall
         # Mistral's templates insist on nine letters or digits when the call is sent back.
         id = secrets.token_hex(5)[:9] if self._is_mistral else f"call_{secrets.token_hex(12)}"

@@ -1,8 +1,6 @@
-"""Tool definitions, the formats that models call them in, and prompts for models without one."""
+"""Tool definitions, and the formats that models call them in."""
 
-import re
 from collections.abc import Mapping, Sequence
-from itertools import groupby
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -10,7 +8,6 @@ from msgspec import Meta, Struct
 
 from headrace.contract.errors import InvalidRequestError, SettingsError
 from headrace.text.messages import plain_data
-from headrace.text.template import to_json
 
 MAX_TOOLS = 1024
 
@@ -28,6 +25,12 @@ class ToolFormat(NamedTuple):
     after: str
     tokens: tuple[str, ...]  # markup that may be single tokens
     bare: bool = False  # a reply may open with a call and no marker
+    tagged: bool = False  # arguments are `<parameter=KEY>` tags, not JSON
+
+    @property
+    def closing(self) -> str:
+        """The tag that ends calls, if there is one."""
+        return self.after.lstrip("]\n")
 
 
 HERMES = ToolFormat(
@@ -61,24 +64,41 @@ MISTRAL = ToolFormat(
 MISTRAL_ARGS = MISTRAL._replace(
     before="[TOOL_CALLS]", call="NAME[ARGS]", call_end="", between="[TOOL_CALLS]", after=""
 )
-_BY_NAME = {"hermes": HERMES, "qwen": HERMES, "llama3_json": LLAMA3, "mistral": MISTRAL}
+FUNCTION_TAGS = HERMES._replace(call="<function=NAME>\n", call_end="</function>", tagged=True)
+PHI4 = HERMES._replace(
+    marker="<|tool_call|>",
+    before="<|tool_call|>[",
+    between=", ",
+    after="]<|/tool_call|>",
+    tokens=("<|tool_call|>", "<|/tool_call|>"),
+)
+TOOL_FORMATS = (HERMES, FUNCTION_TAGS, LLAMA3, MISTRAL, MISTRAL_ARGS, PHI4)
+_BY_NAME = {
+    "hermes": HERMES,
+    "qwen": HERMES,
+    "qwen3_xml": FUNCTION_TAGS,
+    "qwen3_coder": FUNCTION_TAGS,
+    "llama3_json": LLAMA3,
+    "mistral": MISTRAL,
+    "phi4_mini": PHI4,
+}
 
 
 def tool_format(parser: str | None, template: str) -> ToolFormat | None:
-    """The format that the template teaches. None if it shows no tools in a format we can read."""
+    """The format that `parser` names, or else the one that the chat template teaches."""
     if parser is not None and parser not in _BY_NAME:
         raise SettingsError(
             f"Unknown tool_call_parser {parser!r}. Use one of {', '.join(_BY_NAME)}, or leave it "
             "out to follow the chat template."
         )
-    if not re.search(r"\btools\b", template):
-        return None
     if parser == "mistral" or (parser is None and MISTRAL.marker in template):
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
     if parser is not None:
         return _BY_NAME[parser]
-    if HERMES.marker in template and not re.search("<function=|<arg_key>", template):
-        return HERMES
+    if HERMES.marker in template and "<arg_key>" not in template:
+        return FUNCTION_TAGS if "<function=" in template else HERMES
+    if "<|/tool|>" in template:
+        return PHI4
     return LLAMA3 if "<|start_header_id|>" in template and '"parameters"' in template else None
 
 
@@ -133,36 +153,3 @@ def read_tools(
             '{"type": "function", "function": {"name": ...}} with a name from tools.',
             "tool_choice",
         ) from None
-
-
-def spell_out_tools(
-    messages: list[dict[str, Any]], definitions: list[dict[str, Any]]
-) -> list[dict[str, Any]]:
-    """Tools, calls and results as ordinary text, for a template that would leave them out."""
-    spelled: list[dict[str, Any]] = []
-    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
-            spelled.append({"role": "user", "content": "\n".join(results)})
-        else:
-            spelled += map(_spell_out_calls, run)
-    if not definitions:
-        return spelled
-    listing = "\n".join(map(to_json, definitions))
-    example = _spell_call("the function's name", {"parameter": "value"})
-    guide = f"You can call these functions:\n<tools>\n{listing}\n</tools>\nTo call one, write:\n"
-    first, *rest = spelled
-    if first["role"] in ("system", "developer"):
-        return [first | {"content": f"{first['content']}\n\n{guide}{example}"}, *rest]
-    return [{"role": "system", "content": guide + example}, *spelled]
-
-
-def _spell_out_calls(message: dict[str, Any]) -> dict[str, Any]:
-    functions = (call["function"] for call in message.get("tool_calls", ()))
-    parts = [message["content"], *(_spell_call(f["name"], f["arguments"]) for f in functions)]
-    kept = {key: value for key, value in message.items() if key != "tool_calls"}
-    return kept | {"content": "\n".join(filter(None, parts))}
-
-
-def _spell_call(name: str, arguments: Any) -> str:
-    return HERMES.before + to_json({"name": name, "arguments": arguments}) + HERMES.after
