@@ -2,6 +2,8 @@
 
 import math
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from headrace import EngineError, InvalidRequestError
 from headrace.contract.engine import Request, Sampling, Thinking
 from tests.support.engines import Reader, local_engine, run, wait_until
+from tests.support.models import SMOLLM
 
 GOOD = Request("good", [5, 6], 4)
 
@@ -78,6 +81,56 @@ def test_close_fails_unfinished_requests_and_ends_threads(tiny_llama):
     assert set(threading.enumerate()) <= before
     with pytest.raises(EngineError, match="closed"):
         engine.submit([GOOD], reader)
+
+
+def test_closing_in_the_middle_of_a_call_does_not_hang(engine):
+    class Interrupting(str):  # as a signal handler or the garbage collector may
+        def __hash__(self):
+            engine.close()
+            return 0
+
+    run(engine, GOOD)
+    engine.submit(endless(9), lambda deltas: None)
+    caller = threading.Thread(target=engine.abort, args=([Interrupting()],), daemon=True)
+    caller.start()
+    caller.join(10)
+    assert not caller.is_alive()
+    assert "closed" in engine.stats().failure
+
+
+def test_long_lists_are_read_once_for_all_choices(engine):
+    reads = []
+
+    class Watched(tuple):
+        def __iter__(self):
+            reads.append(self)
+            return super().__iter__()
+
+    ids, words, biases = Watched([3, 4, 5]), Watched([(3, 4)]), Watched([(3, 1.0)])
+    sampling = Sampling(allowed_token_ids=ids, bad_token_sequences=words, logit_bias=biases)
+    counts = []
+    for n in (1, 20):
+        shared = {"sampling": sampling, "stop_token_ids": ids[:1], "min_tokens": 3}
+        answers = run(engine, *(Request(str(i), [5], 3, **shared) for i in range(n)))
+        assert all({*answer.tokens} <= {4, 5} and not answer.error for answer in answers)
+        counts.append(len(reads))
+        reads.clear()
+    assert counts[0] == counts[1] > 0
+
+
+def test_grammars_compile_after_the_main_thread_has_ended():
+    code = f"""
+import threading
+from headrace import LLM, SamplingParams, StructuredOutputsParams
+llm = LLM({SMOLLM!r})
+def late():
+    threading.main_thread().join()
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="late"))
+    print(llm.generate("Hi", params, use_tqdm=False)[0].outputs.text)
+threading.Thread(target=late).start()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.stdout == "late\n", done.stderr
 
 
 def test_failure_reaches_every_request(engine, monkeypatch):

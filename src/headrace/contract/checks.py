@@ -22,27 +22,37 @@ def check_token_ids(ids: Sequence[int], vocab_size: int, param: str) -> None:
         )
 
 
-def check_request(request: Request, info: EngineInfo) -> None:
+def check_request(request: Request, info: EngineInfo, passed: Request | None = None) -> None:
+    """Lists that it shares with `passed`, a request already checked, are not read again."""
     _check_counts(request)
     _check_sampling(request.sampling)
     _check_fits(request, info.max_model_len)
-    sampling, thinking = request.sampling, request.thinking
-    for param, ids in (
-        ("prompt", request.token_ids),
-        ("stop_token_ids", request.stop_token_ids),
-        ("logit_bias", [token for token, _ in sampling.logit_bias]),
-        ("allowed_token_ids", sampling.allowed_token_ids or ()),
-        ("bad_words", list(chain(*sampling.bad_token_sequences))),
-        ("thinking", thinking.start_ids + thinking.end_ids if thinking else ()),
-    ):
-        check_token_ids(ids, info.vocab_size, param)
-    if not all(sampling.bad_token_sequences) or (thinking and not thinking.end_ids):
-        raise InvalidRequestError("A bad word or the end of thinking has no tokens. Give it one.")
+    if not (passed and passed.token_ids is request.token_ids):
+        check_token_ids(request.token_ids, info.vocab_size, "prompt")
+    if not (passed and passed.samples_like(request)):
+        _check_lists(request, info.vocab_size)
+    if thinking := request.thinking:
+        check_token_ids(thinking.start_ids + thinking.end_ids, info.vocab_size, "thinking")
+        if not thinking.end_ids:
+            raise InvalidRequestError("The end of thinking has no tokens. Give it one.")
     if request.grammar is not None and info.tokenizer is None:
         raise InvalidRequestError(
             "Structured output needs a tokenizer. Start without skip_tokenizer_init.",
             "structured_outputs",
         )
+
+
+def _check_lists(request: Request, vocab_size: int) -> None:
+    sampling = request.sampling
+    for param, ids in (
+        ("stop_token_ids", request.stop_token_ids),
+        ("logit_bias", [token for token, _ in sampling.logit_bias]),
+        ("allowed_token_ids", sampling.allowed_token_ids or ()),
+        ("bad_words", list(chain(*sampling.bad_token_sequences))),
+    ):
+        check_token_ids(ids, vocab_size, param)
+    if not all(sampling.bad_token_sequences):
+        raise InvalidRequestError("A bad word has no tokens. Give it one.", "bad_words")
 
 
 def _check_counts(request: Request) -> None:

@@ -65,6 +65,10 @@ class Request(Struct, frozen=True, omit_defaults=True):
     def prompt_length(self) -> int:
         return len(self.token_ids) - self.generated
 
+    def samples_like(self, other: "Request") -> bool:
+        """Whether both have the same sampling values and stop tokens, as a call's requests do."""
+        return (self.sampling, self.stop_token_ids) == (other.sampling, other.stop_token_ids)
+
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
     """One position's probabilities, from before temperature, penalties and masks."""

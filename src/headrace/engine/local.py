@@ -6,9 +6,9 @@ import os
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from collections.abc import Sequence as Many
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
 
@@ -23,22 +23,31 @@ from headrace.engine.stepper import Stepper, refusal
 
 logger = logging.getLogger(__name__)
 
+_COMPILERS = 2
+
 
 class LocalEngine:
     def __init__(self, info: EngineInfo, stepper: Stepper) -> None:
         self._info, self._stepper, self._scheduler = info, stepper, stepper.scheduler
         self._grammars = Grammars(info)
-        self._compiler = ThreadPoolExecutor(2, "headrace-grammar")
+        # Not an executor, which would refuse work once the program's main thread has ended.
+        self._uncompiled: SimpleQueue[list[Sequence] | None] = SimpleQueue()
+        self._compilers = [
+            threading.Thread(target=self._compile_all, name="headrace-grammar", daemon=True)
+            for _ in range(_COMPILERS)
+        ]
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self.exchange = PageExchange(info, self._scheduler, stepper.backend, self._chores.put)
         self._lock = threading.Lock()  # guards `_unfinished`
+        self._callers: set[int] = set()  # the threads that hold the lock or are about to
         self._unfinished: dict[str, Sequence] = {}
         self._failure: str | None = None
         self._scheduled: set[Sequence] = set()
         self._step_started: float | None = None
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="headrace-engine", daemon=True)
-        self._thread.start()
+        for thread in (*self._compilers, self._thread):
+            thread.start()
         atexit.register(self.close)  # kernels must not run while the interpreter frees their memory
 
     def describe(self) -> EngineInfo:
@@ -50,10 +59,13 @@ class LocalEngine:
                 "This engine belongs to the process that this one was forked from. "
                 "Create the LLM after the fork."
             )
+        sequences: list[Sequence] = []
+        passed = rules = None
         for request in requests:
-            check_request(request, self._info)
-        sequences = [Sequence(request, sink, Rules(request, self._info)) for request in requests]
-        with self._lock:
+            check_request(request, self._info, passed)
+            passed, rules = request, Rules(request, self._info, rules)
+            sequences.append(Sequence(request, sink, rules))
+        with self._locked():
             if self._failure:
                 raise EngineError(self._failure)
             for name, uses in Counter(request.id for request in requests).items():
@@ -68,11 +80,11 @@ class LocalEngine:
             if plain := by_grammar.pop(None, None):
                 self._chores.put(partial(self._schedule, plain))
             for group in by_grammar.values():
-                self._compiler.submit(self._compile, group)
+                self._uncompiled.put(group)
 
     def abort(self, request_ids: Iterable[str]) -> None:
         names = list(request_ids)
-        with self._lock:
+        with self._locked():
             dropped = [s for name in names if (s := self._unfinished.pop(name, None))]
         if dropped:
             self._chores.put(partial(self._drop, dropped))
@@ -108,9 +120,26 @@ class LocalEngine:
             return
         self._failure = self._failure or "The engine is closed. Create a new one."
         self._chores.put(lambda: None)
-        # The garbage collector can call this on one of the threads that it would wait for.
-        if not threading.current_thread().name.startswith("headrace-"):
+        # The garbage collector or a signal handler can call this on one of the threads that it
+        # would wait for, or under the lock that they need.
+        thread = threading.current_thread()
+        if not (thread.name.startswith("headrace-") or thread.ident in self._callers):
             self._thread.join()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._callers.add(caller := threading.get_ident())
+        try:
+            with self._lock:
+                yield
+        finally:
+            self._callers.discard(caller)
+
+    def _compile_all(self) -> None:
+        while sequences := self._uncompiled.get():
+            if not (self._failure or all(sequence.finished for sequence in sequences)):
+                self._compile(sequences)
+            del sequences  # or an idle thread would keep their readers alive
 
     def _compile(self, sequences: list[Sequence]) -> None:
         """On a compiler thread. The sequences share one grammar."""
@@ -118,7 +147,7 @@ class LocalEngine:
         assert source is not None
         try:
             grammar = self._grammars.compile(source)
-        except Exception as error:
+        except BaseException as error:  # a panic in llguidance is no Exception
             self._chores.put(partial(self._deliver, [(s, refusal(s, error)) for s in sequences]))
         else:
             for sequence in sequences:
@@ -153,7 +182,10 @@ class LocalEngine:
         self._step_started = None
         failure = partial(Delta, token_ids=[], finish_reason="error", error=self._failure)
         self._deliver([(sequence, failure(sequence.request.id)) for sequence in left])
-        self._compiler.shutdown(cancel_futures=True)
+        for _ in self._compilers:
+            self._uncompiled.put(None)
+        for compiler in self._compilers:
+            compiler.join()
         self._stepper.backend.close()
         self._drop(left)
         atexit.unregister(self.close)

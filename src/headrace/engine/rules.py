@@ -5,35 +5,30 @@ over part-way rebuilds it by replaying them.
 """
 
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable
-from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from headrace.backends.backend import NO_TOKEN, Draw
 from headrace.contract.engine import EngineInfo, FinishReason, Request
 from headrace.contract.errors import InvalidRequestError
+from headrace.engine.tables import Mask, Tables
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-Mask = NDArray[np.int32]
-
-
-@lru_cache(maxsize=64)
-def _mask_of(tokens: tuple[int, ...], vocab_size: int) -> Mask:
-    bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
-    bits[list(tokens)] = True
-    return np.packbits(bits, bitorder="little").view(np.int32)
-
 
 class Rules:
-    def __init__(self, request: Request, info: EngineInfo) -> None:
+    def __init__(
+        self, request: Request, info: EngineInfo, neighbour: "Rules | None" = None
+    ) -> None:
         self._request, self._vocab_size = request, info.vocab_size
+        self._tables: Tables = (
+            neighbour._tables
+            if neighbour and neighbour._request.samples_like(request)
+            else Tables(request, info)
+        )
         self._start = request.prompt_length
         self.end = min(self._start + request.max_tokens, info.max_model_len)  # the longest it gets
         self._logprobs = self._clamp(request.logprobs)
@@ -43,8 +38,6 @@ class Rules:
         self._thinking = request.thinking  # None once the answer has begun, or if it cannot matter
         if self._thinking and self._thinking.max_tokens is None and request.grammar is None:
             self._thinking = None
-        self._ends = frozenset(info.eos_token_ids)
-        self._stops = frozenset(request.stop_token_ids)
         sampling = request.sampling
         self._free = not (
             request.grammar is not None
@@ -62,7 +55,9 @@ class Rules:
             self._begin(tokens, position)
         forced = self._forced(position) if self._thinking else NO_TOKEN
         mask = None if self._free or forced != NO_TOKEN else self._mask(tokens, position)
-        return Draw(self._request, tokens, position, forced, mask, self._bias, self._logprobs)
+        return Draw(
+            self._request, tokens, position, forced, mask, self._tables.bias, self._logprobs
+        )
 
     def draws(self, tokens: "array[int]", first: int) -> list[Draw]:
         """The draws from `first` to the end, each as if the drafted tokens before it were right."""
@@ -87,11 +82,12 @@ class Rules:
         """As much of a guess as `draws` can follow: legal, and within one phase of the reply."""
         if not self._begun:
             return []
-        barred = self._stops | self._ends
+        barred = self._tables.stops_and_ends
         if thinking := self._thinking:
             thought = position - self._start - len(thinking.start_ids)
             left = len(guess) if thinking.max_tokens is None else thinking.max_tokens - thought
-            guess, barred = guess[: max(left, 0) * (thought >= 0)], barred | {*thinking.end_ids}
+            guess = guess[: max(left, 0) * (thought >= 0)]
+            guess = list(takewhile(lambda token: token not in thinking.end_ids, guess))
         guess = list(takewhile(lambda token: token not in barred, guess))
         if self._matcher and guess and not thinking:
             del guess[self._matcher.validate_tokens(guess) :]
@@ -104,7 +100,7 @@ class Rules:
             self._follow_thinking(tokens, length)
         elif self._matcher:
             self._consume(token)
-        if token in self._stops or (self._matcher and self._matcher.is_stopped()):
+        if token in self._tables.stops or (self._matcher and self._matcher.is_stopped()):
             return "stop"
         return "length" if length >= self.end else None
 
@@ -117,13 +113,6 @@ class Rules:
 
     def _clamp(self, logprobs: int | None) -> int | None:
         return None if logprobs is None else min(logprobs, self._vocab_size)
-
-    @cached_property
-    def _bias(self) -> tuple[NDArray[np.int32], NDArray[np.float32]] | None:
-        if not self._request.sampling.logit_bias:
-            return None
-        ids, values = zip(*self._request.sampling.logit_bias, strict=True)
-        return np.array(ids, np.int32), np.array(values, np.float32)
 
     def _consume(self, token: int) -> None:
         if self._matcher and not self._matcher.consume_token(token):
@@ -153,7 +142,8 @@ class Rules:
         return NO_TOKEN
 
     def _mask(self, tokens: "array[int]", position: int) -> Mask | None:
-        mask, count = self._standing_mask, position - self._start
+        tables = self._tables
+        mask, count = tables.standing_mask, position - self._start
         may_stop = count >= self._request.min_tokens
         if self._matcher:
             opening = self._thinking.start_ids[:1] if self._thinking else ()
@@ -161,32 +151,15 @@ class Rules:
                 grammar = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(mask)]
                 if self._matcher.is_error():
                     raise InvalidRequestError(f"The grammar failed: {self._matcher.get_error()}")
-                mask = mask & (grammar | self._only(opening) if opening else grammar)
+                mask = mask & (grammar | tables.only(opening) if opening else grammar)
             else:
                 may_stop = False  # the constrained answer is still to come
-        for size, endings in self._bad_endings.items():
+        for size, endings in tables.bad_endings.items():
             if 0 < size <= count and (
                 barred := endings.get(tuple(tokens[position - size : position]))
             ):
-                mask = mask & ~self._only(barred)
+                mask = mask & ~tables.only(barred)
         if not may_stop:
-            going = mask & ~self._only(self._request.stop_token_ids)
+            going = mask & tables.all_but_stops
             mask = going if going.any() else mask
         return mask
-
-    def _only(self, tokens: Iterable[int]) -> Mask:
-        return _mask_of(tuple(tokens), self._vocab_size)
-
-    @cached_property
-    def _standing_mask(self) -> Mask:
-        allowed = self._request.sampling.allowed_token_ids
-        mask = ~self._only(self._bad_endings[0][()])
-        return mask if allowed is None else mask & self._only(allowed)
-
-    @cached_property
-    def _bad_endings(self) -> dict[int, dict[tuple[int, ...], list[int]]]:
-        """The tokens barred after each run of tokens, by the run's length."""
-        endings: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(dict, {0: {(): []}})
-        for *before, last in self._request.sampling.bad_token_sequences:
-            endings[len(before)].setdefault(tuple(before), []).append(last)
-        return endings

@@ -1,0 +1,59 @@
+"""A request's lists of tokens, in the forms that a step reads."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.contract.engine import EngineInfo, Request
+
+Mask = NDArray[np.int32]
+
+
+@lru_cache(maxsize=64)
+def _mask_of(tokens: tuple[int, ...], vocab_size: int) -> Mask:
+    bits = np.zeros(vocab_size + -vocab_size % 32, np.bool_)
+    bits[list(tokens)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+class Tables:
+    """The lists may be as long as the vocabulary, so requests that sample alike share one."""
+
+    def __init__(self, request: Request, info: EngineInfo) -> None:
+        self._sampling, self._info = request.sampling, info
+        self.stops = frozenset(request.stop_token_ids)
+
+    def only(self, tokens: Iterable[int]) -> Mask:
+        return _mask_of(tuple(tokens), self._info.vocab_size)
+
+    @cached_property
+    def stops_and_ends(self) -> frozenset[int]:
+        return self.stops.union(self._info.eos_token_ids)
+
+    @cached_property
+    def all_but_stops(self) -> Mask:
+        return ~self.only(self.stops)
+
+    @cached_property
+    def bias(self) -> tuple[NDArray[np.int32], NDArray[np.float32]] | None:
+        if not self._sampling.logit_bias:
+            return None
+        ids, values = zip(*self._sampling.logit_bias, strict=True)
+        return np.array(ids, np.int32), np.array(values, np.float32)
+
+    @cached_property
+    def standing_mask(self) -> Mask:
+        allowed = self._sampling.allowed_token_ids
+        mask = ~self.only(self.bad_endings[0][()])
+        return mask if allowed is None else mask & self.only(allowed)
+
+    @cached_property
+    def bad_endings(self) -> dict[int, dict[tuple[int, ...], list[int]]]:
+        """The tokens barred after each run of tokens, by the run's length."""
+        endings: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(dict, {0: {(): []}})
+        for *before, last in self._sampling.bad_token_sequences:
+            endings[len(before)].setdefault(tuple(before), []).append(last)
+        return endings
