@@ -136,6 +136,14 @@ def test_recurrent_state_resumes_from_snapshots(tmp_path):
     assert [answer.cached_tokens for answer in answers] == [0, 384, 256, 0]
 
 
+def test_only_prompts_that_can_use_a_snapshot_wait_for_it(tmp_path):
+    with local_engine(save_tiny(tmp_path, "qwen3_5_text"), max_num_batched_tokens=4096) as engine:
+        run(engine, *(Request(str(i), random_ids(60, i), 1) for i in range(40)))
+        assert engine.stats().steps == 2
+        answers = run(engine, *(Request(str(i), [*random_ids(330, 99), i], 1) for i in range(4)))
+        assert [answer.cached_tokens for answer in answers] == [0, 320, 320, 320]
+
+
 def test_earlier_outputs_are_drafted_only_within_their_scope(engine):
     def accepted(scope):
         before = engine.stats().accepted_tokens

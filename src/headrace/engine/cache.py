@@ -164,7 +164,7 @@ class Cache:
         at = sequence.computed
         if self.next_snapshot(sequence, at - 1) != at:
             return None
-        keys = self._snapshot_keys(self._keys(sequence, at // PAGE)[at // PAGE - 1])
+        keys = self._snapshot_keys(self.key(sequence, at))
         known = [page for page in map(self.pool.lookup, keys) if page != NO_PAGE]
         if len(known) == len(keys) or len(keys) > self.pool.available:
             return None
@@ -192,6 +192,10 @@ class Cache:
             if i >= _first_needed(window, (end - 1) * PAGE)
         ]
         return needed + (self._snapshot_keys(keys[end - 1]) if 0 < end == done else [])
+
+    def key(self, sequence: Sequence, tokens: int) -> bytes:
+        """What stands for its first `tokens`, which fill whole pages."""
+        return self._keys(sequence, tokens // PAGE)[tokens // PAGE - 1]
 
     def _keys(self, sequence: Sequence, pages: int) -> list[bytes]:
         extend_keys(sequence.keys, sequence.request.cache_scope, sequence.tokens, pages)

@@ -91,12 +91,17 @@ class Scheduler:
             room.owed = self.pace.least_tokens(bool(chunks))
             room.cost -= sum(self.pace.cost(stop - 1, stop, 1) for _, stop, _ in chunks)
         admitting = True
+        due: dict[int, set[bytes]] = {}  # the keys of this step's snapshots, by position
         while True:
             newcomer = self._next_waiting() if admitting else None
             if newcomer and not (started and started[-1].rank < newcomer.rank):
                 if not self._share(room, 0, False):
                     return
-                admitting = self._admit(newcomer)
+                awaits = any(
+                    at <= newcomer.reusable and self.cache.key(newcomer, at) in due[at]
+                    for at in due
+                )
+                admitting = not awaits and self._admit(newcomer)
                 if not admitting:
                     continue
                 sequence = newcomer
@@ -104,11 +109,14 @@ class Scheduler:
                 sequence = started.pop()
             else:
                 return
-            if chunk := self._cut(sequence, room):
-                chunks.append(chunk)
-                self.cache.publish(sequence, chunk.stop)
-            if not chunk or chunk.stop < len(sequence.tokens):
-                return  # those behind may share its prefix, so they wait for it
+            if not (chunk := self._cut(sequence, room)):
+                return
+            chunks.append(chunk)
+            self.cache.publish(sequence, chunk.stop)
+            if chunk.stop < len(sequence.tokens):
+                if chunk.stop != self.cache.next_snapshot(sequence, sequence.computed):
+                    return  # those behind may share its prefix, so they wait for it
+                due.setdefault(chunk.stop, set()).add(self.cache.key(sequence, chunk.stop))
 
     def _share(self, room: _Room, start: int, scoring: bool) -> int:
         """How many more prompt tokens the step can take."""
