@@ -112,6 +112,40 @@ def test_one_prompts_failure_loses_no_other_result(scripted):
         list(llm.stream("bad"))
 
 
+def test_a_stop_pattern_that_gives_up_fails_only_its_prompt(scripted, monkeypatch):
+    monkeypatch.setattr("headrace.text.stop_patterns._CREDIT_S", -1)
+    llm = scripted("fine", step_s=0.002)
+    async_llm = AsyncLLM.from_frontend(llm.frontend)
+    call = ["a", "b", "c"], [None, SamplingParams(stop_regex="z", ignore_eos=True), None]
+    for generate in (llm.generate, lambda *call: asyncio.run(async_llm.generate(*call))):
+        with pytest.raises(BatchError, match="Prompt 1: stop_regex") as caught:
+            generate(*call)
+        assert [result.outputs.text for result in caught.value.results] == ["fine", "f", "fine"]
+    assert len(llm.engine.aborted) == 2
+
+
+def test_results_are_whole_or_refused(scripted):
+    llm = scripted("abcdef", step_s=0.002)
+    async_llm = AsyncLLM.from_frontend(llm.frontend)
+    begun, closing = llm.stream("a"), llm.stream("a", ENDLESS)
+    first = next(begun).text
+    with pytest.raises(EngineError, match="incomplete"):
+        begun.results()
+    assert first + "".join(chunk.text for chunk in begun) == "abcdef"
+    with pytest.raises(EngineError, match="incomplete"):
+        closing.results(lambda chunks: closing.close())
+
+    async def main():
+        with async_llm.submit(await async_llm.prepare("a")) as stream:
+            reads = asyncio.gather(anext(stream), anext(stream), return_exceptions=True)
+            chunk, second = await asyncio.wait_for(reads, 5)
+            assert chunk.text == "a" and "one task" in str(second)
+            with pytest.raises(EngineError, match="incomplete"):
+                await stream.results()
+
+    asyncio.run(main())
+
+
 def test_async_calls_match_blocking_ones_on_any_loop(scripted):
     llm = scripted(echo)
     async_llm, params = AsyncLLM.from_frontend(llm.frontend), SamplingParams(n=2, logprobs=1)

@@ -10,6 +10,7 @@ from headrace.api.job import Job
 from headrace.api.results import Chunk, RequestOutput
 from headrace.api.stream import BaseStream
 from headrace.contract.engine import Delta, Engine
+from headrace.contract.errors import EngineError
 
 
 class _Inbox:
@@ -121,6 +122,7 @@ class AsyncStream(BaseStream):
 
     async def results(self) -> list[RequestOutput]:
         """Wait for whole results, in place of iterating."""
+        self._require_whole()
         joiner = Joiner(self.batch)
 
         def keep(chunk: Chunk) -> bool:
@@ -133,6 +135,7 @@ class AsyncStream(BaseStream):
                 if not self._ready:
                     await self._next_delivery()
                 joiner.add(self._pop_all())
+            self._require_whole()
             return joiner.results()
 
     def close(self) -> None:
@@ -142,5 +145,7 @@ class AsyncStream(BaseStream):
             self._inbox.wake()
 
     def _next_delivery(self) -> asyncio.Future[None]:
+        if self._inbox.waiter is not None and not self._inbox.waiter.done():
+            raise EngineError("Another task is waiting on this stream. Read it from one task.")
         self._inbox.waiter = self._dispatcher.loop.create_future()
         return self._inbox.waiter

@@ -10,6 +10,7 @@ from headrace.api.batch import Batch, Joiner
 from headrace.api.job import Job
 from headrace.api.results import Chunk, RequestOutput, Usage
 from headrace.contract.engine import Delta, Engine
+from headrace.contract.errors import EngineError
 
 
 class BaseStream:
@@ -19,6 +20,7 @@ class BaseStream:
         self.batch = Batch(engine, jobs)
         self._ready: deque[Chunk] = deque()
         self._owner = owner  # dropping it would close the engine
+        self._spent = False  # some of its chunks can no longer reach `results`
 
     @property
     def usage(self) -> Usage:
@@ -26,6 +28,7 @@ class BaseStream:
         return Usage.total(map(self.batch.usage, range(len(self.batch.jobs))))
 
     def close(self) -> None:
+        self._spent = True
         self.batch.abort()
         self._ready.clear()
 
@@ -39,7 +42,15 @@ class BaseStream:
         # The collector may have interrupted the engine under a lock, so the next delta aborts.
         self.batch.abandoned = True
 
+    def _require_whole(self) -> None:
+        if self._spent:
+            raise EngineError(
+                "This stream has been closed or read from, so its results would be incomplete. "
+                "Call results() once, in place of iterating, and close the stream after it."
+            )
+
     def _pop(self) -> Chunk:
+        self._spent = True
         chunk = self._ready.popleft()
         if chunk.error is not None:
             self.close()
@@ -70,12 +81,14 @@ class Stream(BaseStream):
 
     def results(self, watch: Callable[[list[Chunk]], None] | None = None) -> list[RequestOutput]:
         """Wait for whole results, in place of iterating. `watch` sees the chunks go by."""
+        self._require_whole()
         with self:
             joiner = Joiner(self.batch)
             while self._wait():
                 joiner.add(chunks := self._pop_all())
                 if watch is not None:
                     watch(chunks)
+            self._require_whole()
             return joiner.results()
 
     def close(self) -> None:
