@@ -22,11 +22,19 @@ def test_arguments_of_vllm_and_fastdeploy_scripts():
         ({"threads": 1.5}, "threads"),
         ({"block_size": 24}, "a multiple of 16"),
         ({"kv_cache_ratio": 0.75}, "kv_cache_memory"),
+        ({"kv_cache_memory": 1, "kv_cache_memory_bytes": 2}, "disagree"),
+        ({"enforce_eager": True, "use_cudagraph": True}, "disagree"),
+        ({"use_cudagraph": "false"}, "bool"),
     ],
 )
 def test_refusals_name_the_remedy(arguments, message):
     with pytest.raises(SettingsError, match=message):
         parse_settings({"model": "m"} | arguments)
+
+
+def test_an_unset_synonym_erases_nothing():
+    arguments = {"model": "m", "kv_cache_memory": 9, "kv_cache_memory_bytes": None}
+    assert parse_settings(arguments).kv_cache_memory == 9
 
 
 def test_sizes():

@@ -71,13 +71,18 @@ def test_rope_scaling_in_both_spellings(tmp_path, kind):  # M1
     theta = scaling.pop("rope_theta")
     edit_json(tmp_path / "config.json", rope_parameters=..., rope_theta=theta, rope_scaling=scaling)
     assert_matches(tmp_path, model)
+    plain = {"rope_type": "default", "rope_theta": theta}  # with rope_scaling added afterwards
+    edit_json(tmp_path / "config.json", rope_parameters=plain, rope_theta=...)
+    assert_matches(tmp_path, model)
 
 
-def test_longrope_follows_max_model_len(tmp_path):
+@pytest.mark.parametrize("name", ["longrope", "su", "yarn"])
+def test_longrope_follows_max_model_len(tmp_path, name):
     factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5], "long_factor": [1.0, 2, 3, 4, 5, 6]}
     old = {"rope_scaling": {"type": "longrope"} | factors, "partial_rotary_factor": 0.7}
     save_tiny(tmp_path, "phi3", original_max_position_embeddings=128, **copy.deepcopy(old))
     model = reference_model(tmp_path)
+    old["rope_scaling"] |= {"type": name, "original_max_position_embeddings": 256}
     edit_json(tmp_path / "config.json", rope_parameters=..., rope_theta=10000, **old)
     assert_matches(tmp_path, model, count=128)
     assert_matches(tmp_path, model, max_model_len=512)

@@ -35,6 +35,8 @@ def edit_tensors(folder, change):
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "rope type 'spiral'"),  # M1
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "full_attention.*one rope"),
+        ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "mish"}, "'mish'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"vocab_size": ...}, "vocab_size"),

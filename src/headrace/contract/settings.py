@@ -154,7 +154,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         return not (several or self.prefill_workers or self.decode_workers or self.ray_address)
 
 
-_RENAMED = {"kv_cache_memory_bytes": "kv_cache_memory"}
+_SYNONYMS = {"kv_cache_memory_bytes": "kv_cache_memory", "use_cudagraph": "enforce_eager"}
 _REFUSED = {
     "ips": "For several machines, start Ray on them and give ray_address to one script.",
     "kv_cache_ratio": "Prefill and decode share one pool: set its size with kv_cache_memory.",
@@ -165,9 +165,15 @@ _REFUSED = {
 
 def parse_settings(arguments: Mapping[str, Any]) -> EngineSettings:
     """Check keyword arguments as users write them."""
-    arguments = {_RENAMED.get(name, name): value for name, value in arguments.items()}
-    if "use_cudagraph" in arguments:
-        arguments["enforce_eager"] = not arguments.pop("use_cudagraph")
+    arguments = dict(arguments)
+    for synonym, name in _SYNONYMS.items():
+        if (value := arguments.pop(synonym, None)) is None:
+            continue
+        if name == "enforce_eager" and isinstance(value, bool):
+            value = not value
+        if arguments.get(name) not in (None, value):
+            raise SettingsError(f"{synonym} and {name} set one thing, and disagree. Remove one.")
+        arguments[name] = value
     for name, reason in _REFUSED.items():
         if arguments.pop(name, None) not in (None, "mixed"):
             raise SettingsError(f"headrace has no {name}. {reason} Remove the argument.")

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from headrace.backends.ops import Rope
 from headrace.models.config import Positive, Size, parse, unsupported
 
+_UNSCALED = ("rope_theta", "partial_rotary_factor")
+
 
 class _Parameters(Struct):
     rope_type: str
@@ -31,13 +33,15 @@ class _Parameters(Struct):
 
 def read_rope(config: dict[str, Any], dim: int, context: int) -> tuple[Rope, int]:
     """The rotation of a head of `dim`, and the context it reaches. Takes either spelling."""
-    given = parse(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict)
-    given = {key: value for key, value in given.items() if value is not None}
+    newer, older = (_given(config.get(key)) for key in ("rope_parameters", "rope_scaling"))
+    # A rope_scaling that was added to a newer config replaces its scaling, but not its base.
+    given = {key: newer[key] for key in _UNSCALED if key in newer} | (older or newer)
+    if original := config.get("original_max_position_embeddings"):  # it wins in transformers too
+        given["original_max_position_embeddings"] = original
     defaults = {
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta", 10000.0),
         "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
-        "original_max_position_embeddings": config.get("original_max_position_embeddings"),
     }
     p = parse(defaults | given, _Parameters, "config.json's rope")
     dim = int(dim * p.partial_rotary_factor)
@@ -49,7 +53,8 @@ def read_rope(config: dict[str, Any], dim: int, context: int) -> tuple[Rope, int
     factor, magnitude = p.factor or context / trained, 1.0
     if p.rope_type in ("linear", "llama3") and p.factor is None:
         raise unsupported("the rope factor", None, "positive numbers")
-    match p.rope_type:
+    # Phi-3's first configs called LongRoPE "su" or "yarn".
+    match "longrope" if p.rope_type == "yarn" and p.short_factor else p.rope_type:
         case "default":
             kept = np.ones(dim // 2)
         case "linear":
@@ -75,6 +80,13 @@ def read_rope(config: dict[str, Any], dim: int, context: int) -> tuple[Rope, int
             kinds = "default, linear, llama3, longrope, yarn"
             raise unsupported("the rope type", p.rope_type, kinds)
     return Rope(tuple((speeds * (kept + (1 - kept) / factor)).tolist()), magnitude), context
+
+
+def _given(values: Any) -> dict[str, Any]:
+    values = parse(values or {}, dict[str, Any], "config.json's rope")
+    if any(isinstance(value, dict) for value in values.values()):
+        raise unsupported("a rope for each of", [*values], "one rope, in this family")
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _ramp(x: NDArray[Any], low: float, high: float) -> NDArray[np.float64]:

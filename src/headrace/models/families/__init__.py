@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from headrace.models.config import unsupported
+from headrace.models.config import text_config, unsupported
 from headrace.models.decoder import Decoder
 from headrace.models.families import (
     ernie,
@@ -54,4 +54,6 @@ def find_family(config: dict[str, Any]) -> Family:
     generates = rf"'{architecture}_?(ForCausalLM|ForConditionalGeneration|LMHeadModel)'"
     if declared and not re.search(generates, str(declared), re.IGNORECASE):
         raise unsupported("architectures", declared, f"{architecture} models that generate text")
+    if not text_config(config).get("is_causal", True):
+        raise unsupported("is_causal", False, True)
     return family
