@@ -30,9 +30,10 @@ SAMPLINGS = [
 
 @pytest.fixture
 def step(backend):
-    """Runs tokens, whose logits are the columns of a table. Token 1's are not finite."""
+    """Runs tokens, whose logits are nearly the columns of a table. Token 1's are not finite."""
     head = 2 * random(VOCAB, 3)
     head[:4, 0], table = [8, -1, 9, 8.5], np.eye(VOCAB, 3, dtype=np.float32)
+    table[[0, 2], 1] = 0.0013  # or 16-bit weights would make logits tie
     table[1, 1], layer = np.nan, Linear(weight(head), head=True)
     backend.load(
         lambda ops: ops.linear(ops.outputs(ops.embed(weight(table))), layer),

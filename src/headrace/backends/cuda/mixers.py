@@ -68,6 +68,7 @@ class Mixers:
 
         # Page numbers take half the stages, so five keep the keys two segments ahead.
         stages = 5 if device.capability == 90 else 2
+        warps = 4 if planner.wide_rows == 64 else 8
 
         def attend(jobs: torch.Tensor, count: int, **options: Any) -> Launch:
             arguments = (*sources, *results, jobs, queries, step.pages, lane)
@@ -84,7 +85,7 @@ class Mixers:
                 rows = planner.wide_rows
                 count = blocks(bucket.tokens * planner.group, rows) + filling
                 found.append(
-                    attend(wide, count, BM=rows, AHEAD=0, num_warps=rows // 16, num_stages=stages)
+                    attend(wide, count, BM=rows, AHEAD=0, num_warps=warps, num_stages=stages)
                 )
             count = min(bucket.tokens, tape.capacity.outputs)
             jobs = max(count, 6 * filling) if bucket.split else count
@@ -170,8 +171,9 @@ class Mixers:
                 f"On a GPU, a head may have up to {_LARGEST_HEAD} dimensions and a KV head up to "
                 f"64 query heads. This model has {layer.head_dim} and {group}. Use device='cpu'."
             )
-        large = layer.head_dim > 128  # its running outputs alone fill half the registers
-        rows = 64 if large or device.shared_bytes < 160 << 10 else 128
+        large, rows = layer.head_dim > 128, 64 if device.shared_bytes < 160 << 10 else 128
+        if large:  # more rows of its running outputs would spill from the registers
+            rows = max(32, power_of_two(group))
         lanes = self._tape.capacity.group_count
         return Planner(
             group,
