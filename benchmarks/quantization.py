@@ -15,11 +15,12 @@ import re
 import subprocess
 import tempfile
 import textwrap
-import time
 from array import array
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
+from statistics import median
+from timeit import repeat
 from unittest import mock
 
 import numpy as np
@@ -86,9 +87,11 @@ def run_headrace(model: str, quantization: str | None, tokens: np.ndarray) -> tu
             backend.load(decoder.forward, capacity)
         size = sum(c.args[1] * np.dtype(c.args[2]).itemsize for c in take.call_args_list)
         peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-        started = time.perf_counter()  # the kernels are compiled now, and the file is cached
-        backend.load(decoder.forward, capacity)
-        seconds, logits = time.perf_counter() - started, []
+        # The kernels are compiled now, and the file is cached.
+        seconds = median(
+            repeat(lambda: backend.load(decoder.forward, capacity), number=1, repeat=3)
+        )
+        logits = []
         for ids in tokens:
             backend.forward([Span(array("i", ids), 0, CHUNK, pages, SCORED)])
             logits.append(backend.logits())

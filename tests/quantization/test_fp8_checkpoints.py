@@ -11,8 +11,9 @@ from headrace.contract.errors import ModelError
 from headrace.models.fp8 import Scheme
 from headrace.models.hub import Source
 from headrace.models.tensors import open_tensors
+from tests.support.cuda import CUDA, need_triton
 from tests.support.engines import local_engine
-from tests.support.models import edit_json, our_logits, random_ids, save_tiny
+from tests.support.models import edit_json, mean_kl, our_logits, random_ids, save_tiny
 
 WHOLE = 10**6
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
@@ -64,6 +65,13 @@ def test_logits_are_those_of_the_dequantized_model(tmp_path, config, block, suff
     save_file(plain, tmp_path / "model.safetensors")
     edit_json(tmp_path / "config.json", quantization_config=...)
     np.testing.assert_array_equal(got, our_logits(tmp_path, ids))
+
+
+def test_the_cuda_backend_loads_it_too(tmp_path):
+    need_triton()
+    save_fp8(tmp_path, FP8 | {"weight_block_size": [32, 16]}, (32, 16), "_scale_inv")
+    ids = random_ids(4)
+    assert mean_kl(our_logits(tmp_path, ids), our_logits(tmp_path, ids, **CUDA)) < 1e-2
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])

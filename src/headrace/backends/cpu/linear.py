@@ -192,7 +192,7 @@ def multiplier(bits: int) -> Kernel:
         size, shape = panel_bytes(bits, width), (width, x_bytes, columns, lines)
         # One pass streams its panel from memory. Several share the fetching of the next panel.
         tiles = max(1, (end - first) // _TALLEST)
-        passes = tiles * 2 // _WIDEST if end - first > 1 else 1
+        passes = tiles * 2 // _WIDEST if end - first > _SHORT else 1
         pace = 1 + (size - 1) // (passes * (width // columns) * lines)
         for p in range(group * item_panels, min(panels, (group + 1) * item_panels)):
             n, w = (expert * panels + p) * PANEL, advance(packed, (expert * panels + p) * size)
@@ -214,9 +214,7 @@ def multiplier(bits: int) -> Kernel:
                         zeros(_TALLEST, _WIDEST, np.int32), at, panel, shape, ahead, pace, sums
                     )
                 elif left > 1:
-                    done = _tile(
-                        zeros(_SHORT, _WIDEST, np.int32), at, panel, shape, ahead, pace, sums
-                    )
+                    done = _tile(zeros(_SHORT, 2, np.int32), at, panel, shape, ahead, pace, sums)
                 else:
                     done = _tile(zeros(1, 2, np.int32), at, panel, shape, ahead, pace, sums)
                 ahead = advance(ahead, size // tiles) if left >= 2 * _TALLEST else w

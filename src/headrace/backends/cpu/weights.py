@@ -147,8 +147,8 @@ class WeightStore:
             sizes: NDArray[np.float32] = np.sqrt(sums.sum(0) * np.float32(weight.shape[1] / rows))
             if not rotated or not sizes.any():
                 return sizes
-            median = np.median(sizes[sizes > 0])
-            scales *= sizes / np.clip(sizes, median, _LOUDEST * median)
+            median = float(np.median(sizes[sizes > 0]))
+            scales *= sizes / sizes.clip(median, _LOUDEST * median).astype(np.float32)
             if sizes.max() < 2 * _LOUDEST * median:  # else it distorted the rows' lengths
                 break
         return scales * _signs(len(scales))
