@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 
 import pytest
 
@@ -30,7 +29,7 @@ for line in sys.stdin:
 
 
 def test_it_answers_as_a_local_engine_and_leaves_nothing(tiny_llama, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     caplog.set_level(logging.INFO, "headrace")
     engine = start_engine_process(settings_for(tiny_llama))
     assert "loaded kernels and weights" in caplog.text

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from headrace import LLM, SamplingParams
+from headrace import LLM
 from headrace.backends.backend import PAGE, Capacity, Span
 from headrace.backends.choice import count_gpus
 from headrace.backends.cpu.backend import CpuBackend
@@ -99,11 +99,11 @@ def test_a_rank_reads_and_keeps_only_its_share():
 @pytest.mark.parametrize("name", [SMOLLM, GPT2])
 def test_two_ranks_match_one(request, name):
     def logprobs(llm):
-        ids = llm.get_tokenizer().encode(PROSE[:150])[:24]
-        params = SamplingParams(max_tokens=8, temperature=0, prompt_logprobs=-1)
-        [result] = llm.generate([ids], params, use_tqdm=False)
-        rows = [[row[i].logprob for i in range(len(row))] for row in result.prompt_logprobs[1:]]
-        return np.array(rows), result.outputs[0].token_ids
+        ids = llm.get_tokenizer().encode(PROSE[:1000])[:64]
+        greedy = Request("a", ids, 8, Sampling(temperature=0), prompt_logprobs=llm.info.vocab_size)
+        [answer] = run(llm.frontend.engine, greedy)
+        rows = [np.take(r.top_logprobs, np.argsort(r.top_ids)) for r in answer.prompt_logprobs]
+        return np.array(rows), answer.tokens
 
     one = request.getfixturevalue("smollm" if name == SMOLLM else "gpt2")
     with LLM(name, tensor_parallel_size=2, kv_cache_memory="64MiB", max_model_len=256) as two:
@@ -185,10 +185,10 @@ def spawn(words, real=subprocess.Popen, **options):
     return real(sys.argv[2:] + words if "follower_main" in words[3] else words, **options)
 
 subprocess.Popen = spawn
-job = EngineJob(settings_for(sys.argv[1], tensor_parallel_size=2), None, Address("127.0.0.1", 0))
-address = replica.Replica().start(job, [replica.LocalSite(0, f"192.0.2.{n}") for n in (1, 2)])
+job = EngineJob(settings_for(sys.argv[1], tensor_parallel_size=2), Address("127.0.0.1", 0))
+ends = replica.Replica().start(job, [replica.LocalSite(0, f"192.0.2.{n}") for n in (1, 2)])
 with Cluster() as cluster:
-    print(run(cluster.link(address), Request("a", [5, 6, 7], 9))[0].tokens)
+    print(run(cluster.link(ends.address), Request("a", [5, 6, 7], 9))[0].tokens)
 """
 
 

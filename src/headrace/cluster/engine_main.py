@@ -1,10 +1,14 @@
 """What an engine's child process runs."""
 
 import gc
+import os
+import tempfile
+
+import msgspec
 
 from headrace.cluster.address import Address
 from headrace.cluster.child import give_up, run_as_child
-from headrace.cluster.jobs import EngineJob
+from headrace.cluster.jobs import Endpoints, EngineJob
 from headrace.cluster.leader import Leader
 from headrace.cluster.transfer import Exporter, Importer
 from headrace.cluster.transport import ZmqTransport
@@ -13,17 +17,24 @@ from headrace.contract.settings import EngineSettings
 from headrace.engine import start_engine
 from headrace.engine.local import LocalEngine
 
+_MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 100
+
 
 def start(job: EngineJob) -> str:
-    """Returns the address at which routers can reach the engine, if they are to."""
     ranks = Leader(job.settings, job.team, job.gpu, give_up).open if job.team else None
     engine = start_engine(job.settings, job.gpu, ranks)
     gc.freeze()  # so that no collection pauses the steps to walk what was imported
-    if job.path:
-        Worker(engine, job.settings, job.path)
-    if job.listen is None:
-        return ""
-    return str(open_worker(engine, job.settings, job.listen, job.secret).endpoint)
+    endpoints = Endpoints()
+    if job.listen:
+        address = open_worker(engine, job.settings, job.listen, job.secret).endpoint
+        endpoints.address = Address.parse(str(address))
+    if job.for_parent:
+        # Only our user can enter the folder, and nobody can connect once it is gone.
+        short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_BYTES
+        folder = tempfile.mkdtemp(prefix="headrace-", dir=None if short else "/tmp")
+        endpoints.path = f"{folder}/engine"
+        Worker(engine, job.settings, endpoints.path)
+    return msgspec.json.encode(endpoints).decode()
 
 
 def open_worker(

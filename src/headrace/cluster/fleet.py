@@ -101,8 +101,8 @@ class Fleet(Router):
             address = None
             try:
                 listen = Address(sites[0].host, 0)
-                job = EngineJob(self._placement.settings, None, listen, self._secret)
-                address = replica.start(job, sites)
+                job = EngineJob(self._placement.settings, listen, self._secret)
+                address = replica.start(job, sites).address
                 assert address
                 self.roster.add(address, [role])
                 reason = self._watch(replica, address, joined)

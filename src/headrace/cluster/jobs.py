@@ -22,8 +22,15 @@ class Team(Struct):
 
 class EngineJob(Struct):
     settings: EngineSettings
-    path: str | None = None  # of a socket for the parent
     listen: Address | None = None  # for routers
     secret: str | None = None
     gpu: int = 0
     team: Team | None = None
+    for_parent: bool = False  # whether the parent will link to it
+
+
+class Endpoints(Struct):
+    """What an engine's process answers once it can serve."""
+
+    address: Address | None = None  # for routers
+    path: str | None = None  # of the parent's socket, in a folder that the parent is to remove

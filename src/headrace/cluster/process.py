@@ -2,11 +2,9 @@
 
 import logging
 import os
-import tempfile
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-
-from msgspec.structs import replace
 
 from headrace.cluster.address import Address
 from headrace.cluster.child import Child
@@ -21,17 +19,19 @@ from headrace.contract.settings import EngineSettings
 logger = logging.getLogger(__name__)
 
 _DYING_S = 0.3  # between a process closing its sockets and our learning why
-_MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 100
 
 
 class EngineProcess:
-    def __init__(self, job: EngineJob, path: str) -> None:
+    def __init__(self, job: EngineJob) -> None:
         self._closing, ranks = False, job.settings.tensor_parallel_size
         self.replica = Replica()
-        with ExitStack() as undo:
+        with ExitStack() as always, ExitStack() as undo:
             undo.callback(self.replica.kill)
             sites = [LocalSite(gpu) for gpu in range(ranks)]
-            self.address = self.replica.start(replace(job, path=path), sites)  # for routers
+            endpoints = self.replica.start(job, sites)
+            self.address, path = endpoints.address, endpoints.path
+            assert path
+            always.callback(shutil.rmtree, os.path.dirname(path), ignore_errors=True)
             self._link = Link(
                 path,
                 "Rank 0" if ranks > 1 else ENGINE_NAME,
@@ -98,7 +98,4 @@ def start_engine_process(
                 "A worker hands prompts over through the prefix cache. Leave it enabled."
             )
     settings = share_of_this_machine(settings, settings.tensor_parallel_size)
-    # Only our user can enter the folder, and nobody can connect once it is gone.
-    short = len(os.fsencode(tempfile.gettempdir())) <= _MAX_FOLDER_BYTES
-    with tempfile.TemporaryDirectory(prefix="headrace-", dir=None if short else "/tmp") as folder:
-        return EngineProcess(EngineJob(settings, listen=listen, secret=secret), f"{folder}/engine")
+    return EngineProcess(EngineJob(settings, listen, secret, for_parent=True))

@@ -8,12 +8,13 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import msgspec
 from msgspec.structs import replace
 
 from headrace.backends.host import usable_cores
 from headrace.cluster.address import Address
 from headrace.cluster.child import Child
-from headrace.cluster.jobs import EngineJob, FollowerJob, Team
+from headrace.cluster.jobs import Endpoints, EngineJob, FollowerJob, Team
 from headrace.contract.errors import EngineError, SettingsError
 from headrace.contract.settings import EngineSettings
 
@@ -78,8 +79,8 @@ class Replica:
         self._lock = threading.Lock()
         self._killed = False
 
-    def start(self, job: EngineJob, sites: Sequence[Site]) -> Address | None:
-        """Returns once it can serve, with its address for routers. If it raises, call `kill`."""
+    def start(self, job: EngineJob, sites: Sequence[Site]) -> Endpoints:
+        """Returns once it can serve. If it raises, call `kill`."""
         first, *others = sites
         if others:
             secret = secrets.token_hex(16)
@@ -93,10 +94,8 @@ class Replica:
             addresses = [_address_of(f, n, timeout_s) for n, f in enumerate(followers, 1)]
             job = replace(job, team=Team(first.host, addresses, secret))
         name = "Rank 0" if others else ENGINE_NAME
-        address = self._run(
-            first, "engine_main", replace(job, gpu=first.gpu), name
-        ).started.result()
-        return Address.parse(address) if address else None
+        leader = self._run(first, "engine_main", replace(job, gpu=first.gpu), name)
+        return msgspec.json.decode(leader.started.result(), type=Endpoints)
 
     def kill(self) -> None:
         with self._lock:
