@@ -148,7 +148,7 @@ class WeightStore:
             if not rotated or not sizes.any():
                 return sizes
             median = float(np.median(sizes[sizes > 0]))
-            scales *= sizes / sizes.clip(median, _LOUDEST * median).astype(np.float32)
+            scales *= np.asarray(sizes / sizes.clip(median, _LOUDEST * median), np.float32)
             if sizes.max() < 2 * _LOUDEST * median:  # else it distorted the rows' lengths
                 break
         return scales * _signs(len(scales))
