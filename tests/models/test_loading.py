@@ -106,6 +106,13 @@ def test_model_too_big_for_memory(folder):
         local_engine(folder, load_format="dummy")
 
 
+def test_logits_count_as_memory(folder, monkeypatch):
+    monkeypatch.setattr(host, "free_memory_bytes", lambda: 1 << 30)
+    edit_json(folder / "config.json", vocab_size=100_000)
+    with pytest.raises(ModelError, match="available"):
+        local_engine(folder, load_format="dummy", max_num_seqs=4096)
+
+
 def test_cache_fits_the_cgroup(folder, tmp_path, monkeypatch):
     (tmp_path / "membership").write_text("0::/jobs/ours\n")
     (tmp_path / "jobs/ours").mkdir(parents=True)

@@ -8,8 +8,10 @@ from tests.models.test_families import plant_before_products, plant_in_residual,
 from tests.support.engines import local_engine
 from tests.support.models import (
     SMOLLM,
+    TINY,
     mean_kl,
     our_logits,
+    random_ids,
     reference_logits,
     reference_model,
     save_tiny,
@@ -62,3 +64,14 @@ def test_what_a_device_lacks_is_refused(tiny_llama, monkeypatch, device, quantiz
     monkeypatch.setattr(choice, "choose_device", lambda settings: device)
     with pytest.raises(SettingsError, match=message):
         local_engine(tiny_llama, quantization=quantization)
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_every_family_keeps_its_predictions(tmp_path, family):
+    """Measured against the logits of other positions, which is what a broken layer would give."""
+    ids = random_ids(150)
+    exact = our_logits(save_tiny(tmp_path, family), ids)
+    unrelated = mean_kl(exact, exact[::-1])
+    for quantization, share in (("int8", 0.02), ("int4", 0.3)):
+        kl = mean_kl(exact, our_logits(tmp_path, ids, quantization=quantization))
+        assert 0 < kl < share * unrelated, quantization

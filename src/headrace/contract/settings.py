@@ -139,7 +139,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         float, Meta(ge=0, description="GiB allowed for swapping, of which headrace uses none.")
     ] = 0
     disable_log_stats: Annotated[
-        bool, Meta(description="Log no periodic statistics, as is always the case.")
+        bool, Meta(description="No periodic statistics are logged either way: see /metrics.")
     ] = True
     enable_logprob: Annotated[bool, Meta(description="Logprobs are always available.")] = True
     guided_decoding_backend: Annotated[

@@ -15,11 +15,10 @@ from headrace.backends.cpu.recorder import Recorder, page_words
 from headrace.backends.cpu.recurrence import state_values
 from headrace.backends.cpu.sampler import Sampler
 from headrace.backends.cpu.step import Step
+from headrace.backends.cpu.survey import working_bytes
 from headrace.backends.cpu.weights import WeightStore, estimate_bytes, weight_bits
 from headrace.backends.ops import Attention, DeltaRule
 from headrace.backends.ranks import Ranks, Seat
-
-_WORKING_BYTES = 128 << 20  # activations, logits and the tensor being converted
 
 
 class CpuBackend:
@@ -28,7 +27,7 @@ class CpuBackend:
 
     def __init__(self, threads: int | None = None, quantization: str | None = None) -> None:
         self._bits = weight_bits(quantization)
-        self.name = f"cpu int{self._bits} {simd.TRIPLE} fma={simd.FUSED} half={simd.NATIVE_HALF}"
+        self.name = f"cpu int{self._bits} {simd.TRIPLE} fma={simd.FUSED}"
         self._pool = Pool(threads or host.usable_cores())
         self._ranks: Ranks | None = None
 
@@ -36,7 +35,7 @@ class CpuBackend:
         return int(host.free_memory_bytes() * (share or 1))
 
     def needed_bytes(self, parameters: int, forward: Forward, capacity: Capacity) -> int:
-        return estimate_bytes(parameters, self._bits) + _WORKING_BYTES
+        return estimate_bytes(parameters, self._bits) + working_bytes(forward, capacity)
 
     def page_bytes(self, layer: Attention) -> int:
         return 4 * page_words(layer)
