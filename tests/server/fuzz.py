@@ -2,7 +2,7 @@
 
 from msgspec import inspect as types
 
-from headrace.server import tokens, triton
+from headrace.server import sglang, tokens, triton
 from headrace.server.anthropic import messages
 from headrace.server.openai import chat, completions, responses
 from tests.server.support import BODIES, CITY, HI, WEATHER
@@ -15,6 +15,7 @@ ROUTES = {
     "/v1/messages/count_tokens": messages._Body,
     "/v2/models/ensemble/generate": triton._Body,
     "/v2/models/ensemble/generate_stream": triton._Body,
+    "/generate": sglang._Generate,
     "/tokenize": tokens._Tokenize,
     "/detokenize": tokens._Detokenize,
 }
@@ -84,18 +85,25 @@ def typed(rng, kind):
 
 
 FIELDS = {path: types.type_info(kind).fields for path, kind in ROUTES.items()}
+SAMPLING = types.type_info(sglang._Sampling).fields
+
+
+def changes(rng, fields):
+    chosen = rng.choices(fields, k=rng.randint(1, 5))
+    changed = {field.name: typed(rng, field.type) for field in chosen}
+    lengths = ("max_tokens", "max_output_tokens", "max_new_tokens")
+    changed |= dict.fromkeys(lengths, rng.choice([0, 1, 2, 3, 3, 3]))
+    return changed | {name: 2 for name in ("n", "min_tokens") if changed.get(name) == 300}
 
 
 def request(rng):
     """A path and a body. If it is valid, it asks for little work."""
     path = rng.choice([*ROUTES])
-    body = VALID[path] | {"stream": path.startswith("/v1") and rng.random() < 0.5}
-    for field in rng.choices(FIELDS[path], k=rng.randint(1, 5)):
-        body[field.name] = typed(rng, field.type)
-    body["max_tokens"] = body["max_output_tokens"] = rng.choice([0, 1, 2, 3, 3, 3])
-    for name in ("n", "min_tokens"):
-        if body.get(name) == 300:
-            body[name] = 2
+    body = VALID[path] | {"stream": not path.startswith("/v2") and rng.random() < 0.5}
+    body |= changes(rng, FIELDS[path])
+    if path == "/generate":
+        sampling = changes(rng, SAMPLING)
+        body["sampling_params"] = rng.choice([sampling, sampling, [sampling], [sampling, 1]])
     return path, body
 
 
@@ -104,10 +112,12 @@ def assert_no_server_error(server, rng, count):
     for _ in range(count):
         reply = server.ask(*(asked := request(rng)))
         assert reply.status in (200, 400, 404), (asked, reply.data)
-        assert reply.events if "event-stream" in reply.headers["content-type"] else reply.json
-        assert not any(
-            b"_error" in line for line in reply.data.splitlines() if line.startswith(b"data")
-        ), asked
+        streamed = "event-stream" in reply.headers["content-type"]
+        events = reply.events if streamed else [reply.json]
+        assert events, asked
+        assert any(event.get("error") for event in events if isinstance(event, dict)) == (
+            reply.status != 200
+        ), (asked, reply.data)
         served += reply.status == 200
     assert count / 10 < served < count
     assert server.ask("/health").status == 200

@@ -27,6 +27,7 @@ BODIES = {
     "/v1/completions": {"prompt": "Hi", "max_tokens": 4000},
     "/v1/chat/completions": {"messages": HI},
     "/v1/responses": {"input": "Hi"},
+    "/generate": {"text": "Hi", "sampling_params": {"max_new_tokens": 4000}},
     "/v1/messages": {"messages": HI, "max_tokens": 4000},
     "/v2/models/ensemble/generate_stream": {"text_input": "Hi", "max_tokens": 4000},
 }

@@ -1,5 +1,6 @@
 """Keys, origins, limits and logs."""
 
+import contextlib
 import json
 import re
 import socket
@@ -9,10 +10,10 @@ import pytest
 from headrace.contract.errors import SettingsError
 from headrace.server import body as bodies
 from headrace.server.app import ROUTES
-from headrace.server.connection import MAX_HEAD_BYTES
+from headrace.server.connection import MAX_HEAD_BYTES, MAX_PIPELINED
 from headrace.server.options import ServerOptions
 from headrace.server.run import bind
-from tests.server.support import BODIES, Client
+from tests.server.support import BODIES, Client, Reply
 from tests.support.scripted import ScriptedEngine
 
 TEXT, PAGE = "/v1/completions", "https://page.example"
@@ -82,6 +83,28 @@ def test_a_callers_request_id_is_kept(server):
         ]
 
 
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [(TEXT, "request_id"), ("/generate", "rid"), ("/v2/models/ensemble/generate_stream", "id")],
+)
+def test_an_id_that_every_frame_would_repeat_is_short(server, path, field):
+    for length, status in ((256, 200), (257, 400)):
+        assert server.ask(path, BODIES[path] | {field: "i" * length}).status == status
+        assert server.ask(path, BODIES[path], {"x-request-id": "i" * length}).status == status
+
+
+@pytest.mark.parametrize("frame", [bytes, lambda data: iter([data[:5], data[5:]])])
+def test_an_offer_of_http_2_is_declined_and_the_body_kept(server, frame):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAEA"}
+    with contextlib.closing(server.send("/health", headers=offer)) as connection:
+        assert Reply(connection.getresponse()).status == 200
+        for prompt in ("a", "b"):
+            connection.request("POST", TEXT, frame(b'{"prompt": "%b"}' % prompt.encode()), offer)
+            assert Reply(connection.getresponse()).status == 200
+            assert server.prompt() == prompt
+    assert server.ask("127.0.0.1:1", headers=offer, method="CONNECT").status == 400
+
+
 def nested(depth):
     return b'{"prompt": "\\\\", "user": %b}' % (b'["]",' * (depth - 1) + b"0" + b"]" * (depth - 1))
 
@@ -125,6 +148,32 @@ def test_endless_headers_and_silent_connections_are_cut_off(serve, monkeypatch):
         with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
             connection.sendall(sent)
             assert connection.recv(12) == answer
+
+
+UPLOAD = b"POST /tokenize HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n"
+GET = b"GET /version HTTP/1.1\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "idle_s"),
+    [
+        (UPLOAD, b"1\r\na\r\n", 1),
+        (GET, b"\r\n", 1),
+        (UPLOAD, b"0\r\nx: ".ljust(2 * MAX_HEAD_BYTES, b"a"), 999),
+        (GET, GET * 4 * MAX_PIPELINED, 999),
+    ],
+    ids=["unfinished body", "blank line", "endless trailer", "endless pipeline"],
+)
+def test_a_caller_who_was_refused_cannot_hold_on(serve, monkeypatch, first, then, idle_s):
+    monkeypatch.setattr("headrace.server.http._KEEP_ALIVE_S", idle_s)
+    server = serve(ScriptedEngine(), api_keys=("one",))
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(first)
+        assert connection.recv(12) == b"HTTP/1.1 401"
+        with contextlib.suppress(ConnectionError):
+            connection.sendall(then)
+            while connection.recv(1 << 16):  # times out unless the server hangs up
+                pass
 
 
 def test_a_fault_of_ours_is_a_500_that_quotes_nothing(serve, caplog):

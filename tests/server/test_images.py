@@ -23,6 +23,7 @@ def user(content):
         ("/v1/chat/completions", {"messages": [HI[0] | {"images": ["AAAA"]}]}),
         ("/v1/completions", {"multi_modal_data": {"image": URL}}),
         ("/v1/responses", {"input": user(RESPONSES)}),
+        ("/v1/responses", {"image": {"url": URL}}),
         ("/v1/responses", {"input": [{"type": "function_call_output", "output": RESPONSES}]}),
         ("/v1/messages", {"messages": user(ANTHROPIC)}),
         ("/v1/messages", {"messages": user(RESULT)}),

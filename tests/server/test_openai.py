@@ -156,7 +156,9 @@ def test_a_template_and_a_tokenizer_that_both_add_bos_give_one(serve):
     server = serve(ScriptedEngine("", replace(files, definition=tokenizer.to_str())))
     for path, body in BODIES.items():
         server.ok(path, **body)
-    assert [r.token_ids for r in server.engine.requests] == [tokenizer.encode("Hi").ids] * 5
+    assert [r.token_ids for r in server.engine.requests] == [tokenizer.encode("Hi").ids] * len(
+        BODIES
+    )
 
 
 def test_the_sdk_assembles_reasoning_and_parallel_calls(server):
@@ -241,6 +243,9 @@ def test_constraints_reach_the_engine(server, fields, trace):
         (TEXT, {"guided_regex": "a", "guided_choice": ["a"]}, "structured_outputs"),
         (TEXT, {"structured_outputs": {"regx": "a"}}, "structured_outputs"),
         (TEXT, {"guided_json": {"type": "array", "uniqueItems": True}}, "structured_outputs"),
+        (TEXT, {"regex": "a"}, "regex"),
+        (CHAT, {"grammar": 'root ::= "a"'}, "grammar"),
+        (CHAT, {"lora_path": "a"}, "lora_path"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": None}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
@@ -255,6 +260,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, path, fields, param)
     reply = server.ask(path, valid | fields | {"stream": True})
     assert (reply.status, reply.json["error"]["param"]) == (400, param)
     assert not server.engine.requests
+
+
+def test_a_stop_pattern_ends_the_text(server):
+    assert server.ok(TEXT, prompt="a", stop_regex=r"\st")["choices"][0]["text"] == "Hello"
 
 
 def test_an_unknown_field_is_logged_once_without_its_value(server, caplog):

@@ -1,14 +1,19 @@
 """Full queues, clients that leave or dawdle, and engines that fail."""
 
+import asyncio
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
 
 from headrace.contract.errors import EngineError
+from headrace.contract.params import SamplingParams
+from headrace.contract.settings import EngineSettings
+from headrace.server.replies import EventStream
 from tests.server.support import BODIES, HI, Reply
 from tests.support.engines import wait_until
 from tests.support.scripted import ScriptedEngine
@@ -63,9 +68,10 @@ def test_a_disconnect_gives_up_a_place_in_the_queue(serve):
 
 
 def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(serve):
-    server = serve(ScriptedEngine(LONG), max_queued_requests=0)
-    headers = {"x-request-id": "i" * 4000}  # in each frame, so that they outgrow any buffer
-    slow = server.send(TEXT, BODIES[TEXT] | {"stream": True}, headers)
+    name = "m" * 4000  # in each frame, so that they outgrow any buffer
+    settings = EngineSettings(model="scripted", served_model_name=name)
+    server = serve(ScriptedEngine(LONG), settings, max_queued_requests=0)
+    slow = server.send(TEXT, BODIES[TEXT] | {"stream": True})
     slow.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
     wait_until(lambda: server.metric("vllm:request_success_total", finished_reason="stop") == 1)
     assert server.ok(TEXT, prompt="a")["choices"][0]["text"] == "x" * 16
@@ -73,6 +79,40 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(serve):
         "".join(event["choices"][0]["text"] for event in Reply(slow.getresponse()).events) == LONG
     )
     slow.close()
+
+
+def test_a_backlog_is_written_in_turns_with_other_work():
+    sent, seen = [], []
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    async def main():
+        stream = SimpleNamespace(read=lambda: asyncio.sleep(0, []), usage=None)
+        writer = SimpleNamespace(write=lambda chunk: b"%1000d" % chunk, end=lambda _: b"")
+        asyncio.get_running_loop().call_soon(lambda: seen.extend(sent))
+        await EventStream(stream, [*range(1000)], writer)({}, None, send)
+
+    asyncio.run(main())
+    assert b"".join(sent).split() == [b"%d" % number for number in range(1000)]
+    assert len(b"".join(seen)) < 100_000
+
+
+@pytest.mark.parametrize("path", [TEXT, "/generate", "/v2/models/ensemble/generate"])
+def test_huge_settings_are_checked_off_the_loop_and_not_for_each_prompt(server, monkeypatch, path):
+    threads, check = [], SamplingParams._copy_collections
+
+    def record(self):
+        with pytest.raises(RuntimeError):
+            asyncio.get_running_loop()
+        threads.append(threading.current_thread())
+        check(self)
+
+    monkeypatch.setattr(SamplingParams, "_copy_collections", record)
+    prompts, settings = ["a"] * 20, {"stop_token_ids": [5] * 100_000, "max_tokens": 1}
+    body = {"prompt": prompts, "text": prompts, "text_input": "a", "sampling_params": settings}
+    server.ok(path, **body, **settings)
+    assert 0 < len(threads) < len(prompts)
 
 
 def test_a_huge_prompt_is_prepared_beside_other_requests(serve, monkeypatch):

@@ -73,6 +73,10 @@ def triton(replies):
     return "".join(reply["text_output"] for reply in replies)
 
 
+def sglang(replies):
+    return replies[-1] | {"meta_info": replies[-1]["meta_info"] | {"id": None}}
+
+
 SCORED = {"n": 2, "return_token_ids": True, "stream_options": {"include_usage": True}}
 THINKING = {"type": "adaptive"}
 CASES = {
@@ -94,6 +98,7 @@ CASES = {
         {"input": "Hi", "tools": [{"type": "function", "name": "weather"}]},
     ),
     "/v2/models/ensemble/generate_stream": (triton, {"text_input": "Hi"}),
+    "/generate": (sglang, {"text": "Hi", "return_logprob": True, "logprob_start_len": 0}),
 }
 
 
@@ -112,6 +117,8 @@ def test_a_stream_adds_up_to_the_plain_reply(
     join, body = CASES[path]
     length = "max_output_tokens" if path == "/v1/responses" else "max_tokens"
     body = body | {length: max_tokens, "stop_sequences" if path == "/v1/messages" else "stop": stop}
+    if path == "/generate":
+        body["sampling_params"] = {"max_new_tokens": body.pop(length), "stop": body.pop("stop")}
     server.engine.script = "".join(["<think>x</think>"] * thinks + parts)
     server.engine.tokens_per_step = 5
     plain = server.ok(path, **body, stream=False)

@@ -41,6 +41,16 @@ def test_each_spelling_of_the_settings(server, settings):
     assert (request.max_tokens, request.seed, request.min_tokens) == (3, 9, 2)
 
 
+def test_the_vllm_backends_sampling_parameters_are_honoured(server):
+    ids = server.engine.tokenizer.encode("lo").ids
+    settings = {"max_tokens": 9, "stop_token_ids": ids[1:], "structured_outputs": {"regex": "ab+"}}
+    asked = {"text_input": "Hi", "end_id": ids[0], "model": "ensemble"}
+    server.ok(f"{MODEL}/generate", **asked, sampling_parameters=settings)
+    [request] = server.engine.requests
+    assert {*ids} < {*request.stop_token_ids}
+    assert "ab+" in request.grammar
+
+
 def test_several_sequences_with_logprobs(server):
     server.engine.script = lambda request: [64 + request.choice] * 2
     asked = {"max_tokens": 2, "num_return_sequences": 2, "return_log_probs": True}
@@ -54,6 +64,9 @@ def test_several_sequences_with_logprobs(server):
     [
         (MODEL, {"max_tokens": None}, 400, "max_tokens"),
         (MODEL, {"beam_width": 2}, 400, "beam_width"),
+        (MODEL, {"lora_task_id": 7}, 400, "lora_task_id"),
+        (MODEL, {"sampling_parameters": {"use_beam_search": True}}, 400, "use_beam_search"),
+        (MODEL, {"parameters": {"truncate_prompt_tokens": 1}}, 400, "truncate_prompt_tokens"),
         (MODEL, {"stream": True}, 400, "generate_stream"),
         (f"{MODEL}/versions/2", {}, 404, "version"),
         ("/v2/models/org/other", {}, 404, "org/other"),

@@ -110,10 +110,14 @@ class NativeRequest(Struct):
     def params(self, count: int) -> list[SamplingParams]:
         columns = ("sampling_params", "return_logprob", "logprob_start_len", "top_logprobs_num")
         rows = zip(*(one_each(name, getattr(self, name), count) for name in columns), strict=True)
-        return [
-            (sampling or NativeSampling()).params(Scoring(bool(wanted or top), start, top or 0))
-            for sampling, wanted, start, top in rows
-        ]
+        made: dict[tuple[int, Scoring], SamplingParams] = {}  # what is shared is checked once
+        each = []
+        for sampling, wanted, start, top in rows:
+            scoring = Scoring(bool(wanted or top), start, top or 0)
+            if (key := (id(sampling), scoring)) not in made:
+                made[key] = (sampling or NativeSampling()).params(scoring)
+            each.append(made[key])
+        return each
 
 
 class NativeReplies:

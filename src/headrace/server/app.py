@@ -27,6 +27,7 @@ def create_app(service: Service) -> ASGIApp:
         scope.update(call=call, app=app)  # with an app, the router raises its 404s and 405s
         try:
             call.cache_scope = access.admit(call.request)
+            call.take_id("x-request-id", call.request.headers.get("x-request-id"))
             await router(scope, receive, send)
         except ClientDisconnect:
             pass

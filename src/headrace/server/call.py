@@ -23,6 +23,7 @@ from headrace.server.service import Service
 
 MAX_SEQUENCES = 4096  # of one request: its prompts times its choices
 MAX_PROMPT_LOGPROBS = 4_000_000  # in one reply; a short request can ask for gigabytes of them
+MAX_ID_CHARS = 256  # every frame of a stream repeats the id
 _LIGHT_BODY_BYTES = 1 << 18
 
 
@@ -31,7 +32,7 @@ class Call:
 
     def __init__(self, service: Service, request: Request) -> None:
         self.service, self.request = service, request
-        self.id = request.headers.get("x-request-id") or secrets.token_hex(16)
+        self.id = secrets.token_hex(16)
         self.cache_scope = ""  # pass it to `prepare`: it keeps API keys' caches apart
         self.body = b""
         self._arrival = time.perf_counter()
@@ -41,12 +42,13 @@ class Call:
     def llm(self) -> AsyncLLM:
         return self.service.llm
 
+    def take_id(self, param: str, given: str | None) -> None:
+        """Go by the caller's own id, if there is one."""
+        self.id = check_id(param, given) or self.id
+
     async def digest(self, work: Callable[[], T]) -> T:
         """Do work that grows with the body: on a thread, if that is large."""
         return work() if len(self.body) < _LIGHT_BODY_BYTES else await asyncio.to_thread(work)
-
-    async def json(self) -> dict[str, Any]:
-        return await self.digest(lambda: decode_object(self.body))
 
     async def fields(self, kind: type[F]) -> F:
         return await self.digest(lambda: read_fields(decode_object(self.body), kind))
@@ -87,8 +89,7 @@ class Call:
 
     async def render(self, work: Callable[[], Response], jobs: Sequence[Job]) -> Response:
         """Build a plain reply: on a thread if it holds logprobs, which can run to megabytes."""
-        params = jobs[0].params
-        light = params.logprobs is None and params.prompt_logprobs is None
+        light = all(j.params.logprobs is None and j.params.prompt_logprobs is None for j in jobs)
         return work() if light else await asyncio.to_thread(work)
 
     async def stream(self, jobs: Sequence[Job], writer: EventWriter) -> Response:
@@ -100,6 +101,12 @@ class Call:
         for stream in self._streams:
             stream.close()
             self.service.metrics.finished["abort"] += stream.batch.aborted
+
+
+def check_id(param: str, given: str | None) -> str | None:
+    if given and len(given) > MAX_ID_CHARS:
+        raise InvalidRequestError(f"{param} is over {MAX_ID_CHARS} characters. Shorten it.", param)
+    return given
 
 
 def _prompt_logprobs(job: Job) -> int:

@@ -1,38 +1,68 @@
-"""uvicorn's HTTP/1.1 connection, with the limits that it lacks on a request's head."""
+"""uvicorn's HTTP/1.1 connection, with the limits that it lacks and no loss of a request's body."""
 
 import asyncio
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 MAX_HEAD_BYTES = 1 << 19  # two of the event loop's reads, so that no body is taken for a head
+MAX_PIPELINED = 256
 
 
 class Connection(HttpToolsProtocol):
-    """Without these, a caller with no key could fill memory, or hold sockets open for ever."""
+    """Without the limits, a caller with no key could fill memory, or hold sockets open for ever."""
 
-    _head_bytes: int | None = 0  # None from the end of one head to the start of the next
+    _head_bytes = 0  # read since a head last ended or a body last grew, so trailers count too
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._close_if_silent()
 
-    def on_message_begin(self) -> None:
-        self._head_bytes = 0
-        super().on_message_begin()
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
-
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self._head_bytes is None or self.transport.is_closing():
-            return
+        self._unset_keepalive_if_required()
         self._head_bytes += len(data)
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response(f"Send valid HTTP/1.1, at most {MAX_PIPELINED} requests ahead.")
+            return
         if self._head_bytes > MAX_HEAD_BYTES:
             self.send_400_response(f"The headers are over {MAX_HEAD_BYTES} bytes. Send fewer.")
         elif self.cycle is None or self.cycle.response_complete:
             self._close_if_silent()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what is still to be parsed.
+
+        The parser drops the body of a request that offers an upgrade, as Java's HttpClient does by
+        default. So the offer is declined by parsing the request again without it.
+        """
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            kept = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+            if len(kept) == len(self.headers):
+                raise httptools.HttpParserError("CONNECT") from None
+            line = f" HTTP/{self.parser.get_http_version()}\r\n".encode()
+            head = [self.parser.get_method(), b" ", self.url, line, *kept, b"\r\n"]
+            return b"".join([*head, data[upgrade.args[0] :]])
+        return b""
+
+    def on_headers_complete(self) -> None:
+        if len(self.pipeline) >= MAX_PIPELINED:
+            raise httptools.HttpParserError("pipelined")
+        self._head_bytes = 0
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def _close_if_silent(self) -> None:
         self.timeout_keep_alive_task = self.loop.call_later(

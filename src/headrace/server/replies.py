@@ -1,5 +1,6 @@
 """JSON replies and server-sent events."""
 
+import asyncio
 import json
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ from headrace.api.results import Chunk, Usage
 from headrace.server.errors import HttpError, as_http_error
 
 DONE = b"data: [DONE]\n\n"
+_TURN_BYTES = 1 << 14  # written between two turns of the event loop, when chunks have piled up
 
 _encode = msgspec.json.Encoder().encode
 
@@ -43,7 +45,7 @@ class EventWriter(Protocol):
 
 
 class EventStream(Response):
-    """A client that reads slowly holds up only its own task, and then gets its chunks together."""
+    """A client that reads slowly holds up only its own task, also while it catches up."""
 
     media_type = "text/event-stream"
 
@@ -56,8 +58,14 @@ class EventStream(Response):
         stream, chunks, write = self._stream, self._first, self._writer.write
         try:
             while chunks:
-                if body := b"".join(map(write, chunks)):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                body, last = b"", chunks[-1]
+                for chunk in chunks:
+                    body += write(chunk)
+                    if (full := len(body) > _TURN_BYTES) or (body and chunk is last):
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                        body = b""
+                    if full:
+                        await asyncio.sleep(0)
                 chunks = await stream.read()
             body = self._writer.end(stream.usage)
         except Exception as error:

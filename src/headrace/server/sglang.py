@@ -10,7 +10,7 @@ from headrace.api.results import Chunk, Usage
 from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import SamplingParams
 from headrace.server.body import Fields, Refused, convert, read_fields
-from headrace.server.call import Call, route
+from headrace.server.call import Call, check_id, route
 from headrace.server.errors import HttpError
 from headrace.server.replies import DONE, EventStream, frame, json_reply
 
@@ -53,11 +53,9 @@ class _Events:
 
 async def generate(call: Call) -> Response:
     body = await call.fields(_Generate)
-    prompts = body.prompts()
+    prompts = await call.digest(body.prompts)
     call.admit(len(prompts))
-    given = body.sampling_params
-    body.sampling_params = [*map(_sampling, given)] if isinstance(given, list) else _sampling(given)
-    params = body.params(len(prompts))
+    params = await call.digest(lambda: _params(body, len(prompts)))
     call.admit(sum(each.n for each in params))
     for each in params:
         call.check_logprobs("top_logprobs_num", each.logprobs)
@@ -76,6 +74,14 @@ async def generate(call: Call) -> Response:
     whole = await replies.whole()
     content = whole if body.is_batch or len(whole) > 1 else whole[0]
     return await call.render(lambda: json_reply(content), jobs)
+
+
+def _params(body: _Generate, prompts: int) -> list[SamplingParams]:
+    for name in body.rid if isinstance(body.rid, list) else [body.rid]:
+        check_id("rid", name)
+    given = body.sampling_params
+    body.sampling_params = [*map(_sampling, given)] if isinstance(given, list) else _sampling(given)
+    return body.params(prompts)
 
 
 def _sampling(given: Any) -> _Sampling:

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 from starlette.responses import Response
 
 import headrace
+from headrace.api.prepare import Options
 from headrace.api.results import Chunk, Usage
 from headrace.contract.errors import InvalidRequestError
-from headrace.contract.params import SamplingParams
-from headrace.server.body import Fields, Refused, convert, decode_object, read_fields
-from headrace.server.call import Call, route
+from headrace.server.body import Refused, convert, decode_object, read_fields
+from headrace.server.call import Call, check_id, route
 from headrace.server.errors import HttpError
+from headrace.server.openai.fields import HINTS, SamplingFields
 from headrace.server.openai.logprobs import finite
 from headrace.server.replies import frame, json_reply
 from headrace.server.status import health
@@ -23,59 +24,69 @@ _SYNONYMS = {
     "random_seed": "seed",
     "num_return_sequences": "n",
     "stop_words": "stop",
+    "runtime_top_k": "top_k",
+    "runtime_top_p": "top_p",
+    "len_penalty": "length_penalty",
     "streaming": "stream",
     "exclude_input_from_output": "exclude_input_in_output",
 }
+_Phrases: Any = str | list[str]
 _NO_BEAMS = Refused("There is no beam search: set num_return_sequences instead.", (1,))
-_NO_GUIDES = Refused("Use /v1/completions with structured_outputs.")
+_NO_GUIDES = Refused("Set structured_outputs, in sampling_parameters.")
 _NO_LOGITS = Refused("Set return_log_probs, or use /v1/completions with logprobs.")
 
 
-class _Body(Fields, kw_only=True):
+class _Body(SamplingFields, kw_only=True):
+    """TensorRT-LLM's settings, beside the sampling parameters that the vLLM backend takes."""
+
     refused: ClassVar[Mapping[str, Refused]] = {
+        **SamplingFields.refused,
         "beam_width": _NO_BEAMS,
         "length_penalty": _NO_BEAMS._replace(harmless=(0, 1)),
         "return_context_logits": _NO_LOGITS,
         "return_generation_logits": _NO_LOGITS,
+        "return_logprobs": _NO_LOGITS,
         "logprobs": _NO_LOGITS,
-        "embedding_bias_words": Refused("Use /v1/completions with logit_bias."),
+        "embedding_bias_words": Refused("Set logit_bias, in sampling_parameters."),
         "guided_decoding_guide": _NO_GUIDES,
         "guided_decoding_guide_type": _NO_GUIDES,
+        "no_repeat_ngram_size": Refused("Set repetition_penalty or bad_words."),
         **dict.fromkeys(
-            ("image", "image_input", "image_url_input", "image_bytes_input"),
+            ("lora_task_id", "lora_weights", "lora_name", "prompt_embedding_table"),
+            Refused("Merge the adapter into the checkpoint."),
+        ),
+        **dict.fromkeys(
+            ("image_input", "image_url_input", "image_bytes_input"),
             Refused("Only text is supported. Remove it."),
         ),
+        **dict.fromkeys(
+            (
+                *("prompt_logprobs", "return_token_ids", "return_tokens_as_token_ids"),
+                *("stream_options", "truncate_prompt_tokens", "priority"),
+                *("return_finish_reason", "return_num_input_tokens", "return_num_output_tokens"),
+            ),
+            Refused("Use /v1/completions."),
+        ),
     }
-    hints = frozenset({"pad_id"})  # nothing is padded
+    hints = HINTS | {"pad_id"}  # nothing is padded
 
     text_input: str
     max_tokens: int
     id: str | None = None
-    stream: bool | None = None
-    n: int = 1
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: int | None = None
-    min_tokens: int = 0
-    ignore_eos: bool = False
-    stop: str | list[str] = ""
-    bad_words: str | list[str] = ""
     end_id: int = -1
-    add_special_tokens: bool = True
     return_log_probs: bool = False
     exclude_input_in_output: bool = False
-    cache_salt: str | None = None
 
 
-async def _read(call: Call) -> _Body:
+async def _read(call: Call, streams: bool) -> _Body:
     """Settings may be flat, under `parameters`, or in vLLM's JSON text `sampling_parameters`."""
     _check_model(call)
-    given = await call.json()
+    body = await call.digest(lambda: _settings(decode_object(call.body), streams))
+    check_id("id", body.id)
+    return body
+
+
+def _settings(given: dict[str, Any], streams: bool) -> _Body:
     given |= convert(given.pop("parameters", None) or {}, dict[str, Any], "parameters")
     nested = given.pop("sampling_parameters", None) or {}
     if isinstance(nested, str):
@@ -83,7 +94,11 @@ async def _read(call: Call) -> _Body:
     given |= convert(nested, dict[str, Any], "sampling_parameters")
     names = (name.removeprefix("sampling_param_") for name in given)
     pairs = zip(names, given.values(), strict=True)
-    return read_fields({_SYNONYMS.get(n, n): v for n, v in pairs if v is not None}, _Body)
+    given = {"stream": streams} | {_SYNONYMS.get(n, n): v for n, v in pairs if v is not None}
+    for name in ("stop", "bad_words"):  # Triton's clients send an empty string for none
+        phrases = convert(given.get(name, ""), _Phrases, name)
+        given[name] = [*filter(None, [phrases] if isinstance(phrases, str) else phrases)] or None
+    return read_fields(given | {"model": None}, _Body)  # the path names the model
 
 
 def _check_model(call: Call) -> None:
@@ -94,50 +109,29 @@ def _check_model(call: Call) -> None:
         raise HttpError(404, "The model has only version 1. Ask for that, or for none.")
 
 
-def _phrases(given: str | list[str]) -> list[str] | None:
-    """Triton's clients send an empty string for none."""
-    return [*filter(None, [given] if isinstance(given, str) else given)] or None
-
-
 async def _generate(call: Call, body: _Body, as_events: bool) -> Response:
-    call.admit()
-    params = SamplingParams(
-        n=body.n,
-        max_tokens=body.max_tokens,
-        min_tokens=body.min_tokens,
-        temperature=body.temperature,
-        top_k=body.top_k,
-        top_p=body.top_p,
-        min_p=body.min_p,
-        repetition_penalty=body.repetition_penalty,
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        seed=body.seed,
-        ignore_eos=body.ignore_eos,
-        stop=_phrases(body.stop),
-        bad_words=_phrases(body.bad_words),
-        stop_token_ids=None if body.end_id == -1 else [body.end_id],
-        logprobs=0 if body.return_log_probs else None,
-    )
-    jobs = await call.llm.prepare(
-        body.text_input,
-        params,
-        add_special_tokens=body.add_special_tokens,
-        separate_reasoning=False,
-        cache_salt=body.cache_salt,
-        cache_scope=call.cache_scope,
-    )
+    body.begin(call)
+    if body.end_id != -1:
+        body.stop_token_ids = [*(body.stop_token_ids or ()), body.end_id]
+    logprobs = 0 if body.return_log_probs else None
+    params = await body.sampling_params(call, max_tokens=body.max_tokens, logprobs=logprobs)
+    options = body.options(call) | Options(separate_reasoning=False)
+    jobs = await call.llm.prepare(body.text_input, params, **options)
     writer = _Writer(call, body)
-    if as_events and body.stream is not False:
+    if body.stream:
         return await call.stream(jobs, writer)
     [result] = await call.results(jobs)
-    replies = [*map(writer.reply, result.as_chunks())]
-    if as_events:
-        return Response(b"".join(map(frame, replies)), media_type="text/event-stream")
-    if len(replies) == 1:
-        return json_reply(replies[0])
-    listed = {name: [reply[name] for reply in replies] for name in replies[0]}
-    return json_reply(listed | writer.envelope)
+
+    def render() -> Response:
+        replies = [*map(writer.reply, result.as_chunks())]
+        if as_events:
+            return Response(b"".join(map(frame, replies)), media_type="text/event-stream")
+        if len(replies) == 1:
+            return json_reply(replies[0])
+        listed = {name: [reply[name] for reply in replies] for name in replies[0]}
+        return json_reply(listed | writer.envelope)
+
+    return await call.render(render, jobs)
 
 
 class _Writer:
@@ -171,14 +165,14 @@ class _Writer:
 
 
 async def generate(call: Call) -> Response:
-    body = await _read(call)
+    body = await _read(call, streams=False)
     if body.stream:
         raise InvalidRequestError("generate cannot stream. Call generate_stream.", "stream")
     return await _generate(call, body, as_events=False)
 
 
 async def generate_stream(call: Call) -> Response:
-    return await _generate(call, await _read(call), as_events=True)
+    return await _generate(call, await _read(call, streams=True), as_events=True)
 
 
 async def model_ready(call: Call) -> Response:

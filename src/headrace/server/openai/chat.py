@@ -58,7 +58,7 @@ class ConversationFields(SamplingFields, kw_only=True):
             variables["enable_thinking"] = self.enable_thinking
         return await call.llm.prepare_chat(
             messages,
-            self.sampling_params(**sampling),
+            await self.sampling_params(call, **sampling),
             variables | self.chat_template_kwargs,
             tools=tools,
             tool_choice=tool_choice,

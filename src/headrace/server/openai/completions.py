@@ -43,7 +43,8 @@ async def complete(call: Call) -> Response:
     call.check_logprobs("logprobs", body.logprobs)
     for_prompt = [body.prompt_logprobs, body.logprobs if body.echo else None]
     default_max_tokens = max(_DEFAULT_MAX_TOKENS, body.min_tokens)
-    params = body.sampling_params(
+    params = await body.sampling_params(
+        call,
         max_tokens=default_max_tokens if body.max_tokens is UNSET else body.max_tokens,
         logprobs=body.logprobs,
         prompt_logprobs=max((count for count in for_prompt if count is not None), default=None),
@@ -62,6 +63,7 @@ class _Writer(ChoicesWriter):
         # A prompt's scores come with its choice 0, and the other choices' chunks wait for them.
         self._scores: dict[int, list[Logprobs | None]] = {}
         self._early: defaultdict[int, list[Chunk]] = defaultdict(list)
+        self._echoes: dict[int, str] = {}  # by prompt
         self._scored = jobs[0].params.prompt_logprobs is not None
 
     def write(self, chunk: Chunk) -> bytes:
@@ -99,7 +101,8 @@ class _Writer(ChoicesWriter):
         if chunk.prompt_logprobs is not None:
             self._scores[chunk.prompt_index] = chunk.prompt_logprobs
         if body.echo:
-            text = self._prompt_text(job)
+            if (text := self._echoes.get(chunk.prompt_index)) is None:
+                text = self._echoes[chunk.prompt_index] = self._prompt_text(job)
             choice["text"] = text + chunk.text
             if body.logprobs is not None:
                 logprobs.add_prompt(text, self._scores[chunk.prompt_index])

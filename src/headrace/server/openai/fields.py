@@ -21,7 +21,8 @@ _NO_WHITESPACE = Refused("Whitespace in JSON is always short. Remove it, or use 
 _SAME_NAME = (
     *("n", "best_of", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("min_tokens", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output"),
+    *("min_tokens", "stop", "stop_regex", "stop_token_ids"),
+    *("ignore_eos", "include_stop_str_in_output"),
     *("allowed_token_ids", "bad_words", "skip_special_tokens", "spaces_between_special_tokens"),
     *("truncate_prompt_tokens", "truncation_side", "reasoning_max_tokens", "thinking_token_budget"),
 )
@@ -86,11 +87,18 @@ class SamplingFields(Fields, kw_only=True):
         "kv_transfer_params": Refused("Split prefill from decode with `headrace connect`."),
         "logits_processors": Refused("Use logit_bias, bad_words or structured_outputs."),
         **dict.fromkeys(
-            ("multi_modal_data", "multimodal_data", "image_data", "images"),
+            ("multi_modal_data", "multimodal_data", "image_data", "images", "image"),
             Refused("Only text is supported. Remove it."),
         ),
         "prompt_embeds": Refused("Send text or token ids."),
-        "lora_request": Refused("Merge the adapter into the checkpoint."),
+        **dict.fromkeys(
+            ("lora_request", "lora_path"), Refused("Merge the adapter into the checkpoint.")
+        ),
+        **dict.fromkeys(  # as SGLang, llama.cpp and earlier vLLMs spell constraints
+            ("regex", "ebnf", "grammar", "json_schema", "structural_tag", "guided_decoding"),
+            Refused("Put it in structured_outputs, as json, regex, grammar or structural_tag."),
+        ),
+        "no_stop_trim": Refused("Set include_stop_str_in_output."),
         "vllm_xargs": Refused("Remove it."),
     }
     hints = HINTS
@@ -111,6 +119,7 @@ class SamplingFields(Fields, kw_only=True):
     repetition_penalty: float | None = None
     min_tokens: int = 0
     stop: str | list[str] | None = None
+    stop_regex: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -133,7 +142,7 @@ class SamplingFields(Fields, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     priority: int = 0
-    request_id: Annotated[str, Meta(pattern=r"\A[!-~]{1,256}\Z")] | None = None
+    request_id: Annotated[str, Meta(pattern=r"\A[!-~]+\Z")] | None = None
     cache_salt: str | None = None
 
     def begin(self, call: Call, prompts: int = 1) -> None:
@@ -141,16 +150,15 @@ class SamplingFields(Fields, kw_only=True):
         call.service.check_model(self.model)
         call.check_logprobs("prompt_logprobs", self.prompt_logprobs)
         call.admit(prompts * self.n if prompts > 1 else 1)
-        call.id = self.request_id or call.id
+        call.take_id("request_id", self.request_id)
 
-    def sampling_params(
-        self, constraint: dict[str, Any] | None = None, **more: Any
+    async def sampling_params(
+        self, call: Call, constraint: dict[str, Any] | None = None, **more: Any
     ) -> SamplingParams:
         values = {name: getattr(self, name) for name in _SAME_NAME}
         values["prompt_logprobs"] = self.prompt_logprobs
-        return SamplingParams(
-            structured_outputs=self._constraint(constraint or {}), **values | more
-        )
+        values["structured_outputs"] = self._constraint(constraint or {})
+        return await call.digest(lambda: SamplingParams(**values | more))
 
     def options(self, call: Call) -> Options:
         return Options(

@@ -47,7 +47,10 @@ class _Body(ConversationFields, kw_only=True):
         "conversation": _STATELESS,
         "prompt": _STATELESS,
         "context_management": _STATELESS,
-        "background": Refused("Wait for the reply, or stream it."),
+        "storage_routing": _STATELESS,
+        **dict.fromkeys(
+            ("background", "background_options"), Refused("Wait for the reply, or stream it.")
+        ),
         "truncation": Refused("Drop old items yourself.", ("disabled",)),
         "n": _CHAT_ONLY._replace(harmless=(1,)),
         "prompt_logprobs": _CHAT_ONLY._replace(harmless=()),
