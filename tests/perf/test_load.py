@@ -319,3 +319,10 @@ def test_it_runs_inside_a_caller_s_event_loop(serve, measure):
         return measure(serve())
 
     assert asyncio.run(notebook()).metrics["Success Requests"] == 2
+
+
+def test_a_secret_is_hidden_only_in_strings_and_however_json_spells_it(serve, measure):
+    options = {"api_key": "12345678", "seed": 12345678, "headers": {"x-own": 'quo"ted\\secret'}}
+    result = measure(serve(caching()), prompt='12345678 quo"ted\\secret', **options)
+    body = json.loads(result.rows[0]["request"])
+    assert (body["seed"], body["messages"][0]["content"]) == (12345678, "*** ***")

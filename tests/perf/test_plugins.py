@@ -68,6 +68,20 @@ def test_an_older_plugin_takes_a_built_in_name_skips_and_counts(older, tokenizer
     assert result.metrics["Avg TTFT (ms)"] >= 50
 
 
+@pytest.mark.parametrize("pieces", [["aa bb xx", " yy"], ["aa b", "b", " xx yy"], ["xx", " yy"]])
+def test_a_plugin_does_not_count_triton_s_echo(serve, measure, pieces):
+    @register_api("joining")
+    class Joining(ApiPluginBase):
+        def build_request(self, messages, param):
+            return {"text_input": "aa bb"}
+
+        def parse_responses(self, responses, request=None, **kwargs):
+            return 2, len("".join(json.loads(each)["text_output"] for each in responses).split())
+
+    server = serve(lambda _: [{"text_output": piece} for piece in pieces])
+    assert measure(server, TRITON_PATH, api="joining").metrics["Avg Output Tokens"] == 2
+
+
 def test_a_plugin_s_zero_counts_mean_unknown(older):
     assert older("aa")[1].metrics["Output Throughput (tok/s)"] is None
 

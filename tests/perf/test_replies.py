@@ -60,6 +60,22 @@ def test_one_token_has_no_time_per_token():
     assert (row.latency, row.time_per_output_token) == (0.004, None)
 
 
+def test_a_reply_in_one_chunk_has_no_time_per_token(serve, measure):
+    server = serve(lambda _: [delta(content="aa " * 9), delta("length"), usage(5, 9), DONE])
+    result = measure(server, goodput="tpot:50")
+    assert (result.metrics["Avg TPOT (ms)"], result.metrics["Good Requests (%)"]) == (None, 100)
+    assert "2 requests got all the output in one chunk" in result.findings("chunks")[0]["message"]
+    ended = read([(1, delta(content="aa")), (3, delta("stop")), (3, usage(5, 2))])
+    assert ended.time_per_output_token == 2
+
+
+def test_usage_of_zero_beside_output_is_not_believed(tokenizer_path):
+    frames = [(1, delta("stop", content="aa bb")), (1, usage(0, 0))]
+    assert read(frames).completion_tokens is None
+    row = read(frames, tokenizer=tokenizer_path)
+    assert (row.prompt_tokens, row.completion_tokens, row.counted_by) == (7, 2, "tokenizer")
+
+
 def test_a_reply_that_was_not_streamed_has_only_a_latency():
     whole = {"choices": [{"message": {"content": "aa"}, "finish_reason": "stop"}]}
     row = read([(2, usage(5, 9) | whole)], stream=False)

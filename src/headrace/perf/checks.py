@@ -191,6 +191,17 @@ def _coverage(db: sqlite3.Connection, info: RunInfo, summary: dict[str, Any]) ->
             f"A chunk carried {per_chunk:.1f} tokens on average, so chunk gaps (ITL) are longer "
             "than the time per token (TPOT).",
         )
+    if whole := db.execute(
+        "SELECT count(*) FROM result WHERE first_chunk_latency IS NOT NULL "
+        "AND time_per_output_token IS NULL "
+        "AND completion_tokens > 2 * max(json_array_length(response), 1)"
+    ).fetchone()[0]:
+        yield Finding(
+            "chunks",
+            False,
+            f"{_some(whole)} got all the output in one chunk, so TTFT covers the whole reply and "
+            "TPOT is unknown. Check that the body asks for a stream, and that no proxy buffers it.",
+        )
     if weak := [f"p{p}" for p in (50, 90, 95, 99) if 0 < successes * (100 - p) < 100]:
         yield Finding(
             "samples",

@@ -178,10 +178,12 @@ def _summary(
 
 def _meets(good: dict[str, Floats], limits_s: dict[str, float]) -> float:
     """How many requests met every limit; NaN if a limit is on something that was not measured."""
-    one_token = good["completion_tokens"] <= 1  # these have no time per token to exceed
+    # One token, or one chunk of them, has no time per token to exceed.
+    tokens, tpot = good["completion_tokens"], good["time_per_output_token"]
+    at_once = (tokens <= 1) | (np.isfinite(tokens + good["first_chunk_latency"]) & np.isnan(tpot))
     measured = {
         "ttft": good["first_chunk_latency"],
-        "tpot": np.where(one_token, 0.0, good["time_per_output_token"]),
+        "tpot": np.where(at_once, 0.0, tpot),
         "e2el": good["latency"],
     }
     spare = np.min([limit - measured[name] for name, limit in limits_s.items()], axis=0)

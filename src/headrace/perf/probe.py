@@ -18,6 +18,7 @@ from headrace.perf.store import Row
 _SILENCE_S = 120  # time enough for a server that loads its model on first use
 _MAX_TOKENS = 16  # the least that OpenAI's Responses API accepts
 _NOT_READY = ("cannot connect", "closed early", "HTTP 429", "HTTP 502", "HTTP 503")
+_REFUSED = ("HTTP 400", "HTTP 422", "HTTP 500", "error frame")
 _REMEDIES = {
     "cannot connect": "Check --url and that the server is running; --ready-timeout waits for one.",
     "timeout": "Check --url, or allow longer with --read-timeout.",
@@ -39,14 +40,17 @@ def probe_length(api: Api) -> int | None:
     return max(min([_MAX_TOKENS, *as_list(args.max_tokens)]), args.min_tokens or 0)
 
 
-async def probe(api: Api, job: Job) -> Row:
+async def probe(api: Api, job: Job, full: Job) -> Row:
+    """`full` is `job` at the run's own length, which a floor or a budget in the body may need."""
     args = api.args
     deadline = monotonic() + args.ready_timeout
     with Client(api.target, replace(args, read_timeout=args.read_timeout or _SILENCE_S)) as client:
         while True:
             reply = api.reply(job.body, keep_frames=True)
             await client.send(reply, job.headers)
-            if reply.cause not in _NOT_READY or monotonic() >= deadline:
+            if reply.cause in _REFUSED and job.body != full.body:
+                job = full
+            elif reply.cause not in _NOT_READY or monotonic() >= deadline:
                 break
             await asyncio.sleep(0.1)
     outcome = outcome_of(job, reply, 0, 0, reply.sent)

@@ -95,6 +95,11 @@ class Reply:
     def read(self, frame: bytes, now: float) -> None:
         raise NotImplementedError
 
+    @classmethod
+    def for_counting(cls, request: bytes, frames: list[bytes]) -> list[bytes]:
+        """A whole reply's frames, as a plugin should count them."""
+        return frames
+
     def _take(self, frame: bytes, now: float) -> None:
         if frame[0] == 91 and frame.rstrip() == b"[DONE]":
             self.complete, self.ended = True, self.ended or now
@@ -331,6 +336,23 @@ class TritonReply(Reply):
             arrivals = zip(self._arrivals[sequence], pieces, strict=True)
             self.times += [time for time, piece in arrivals if piece]
         self.times.sort()
+
+    @classmethod
+    def for_counting(cls, request: bytes, frames: list[bytes]) -> list[bytes]:
+        """Without the echo, which a plugin that joins the pieces would count as output."""
+        reply = cls(request)
+        for frame in frames:
+            reply.read(frame, 0.0)
+        reply.finish(0.0)
+        pieces = {sequence: iter(texts) for sequence, texts in reply.texts.items()}
+        events = [*map(msgspec.json.decode, frames)]
+        for event in events:
+            first, output = event.get("sequence_index", 0), event.get("text_output")
+            if isinstance(output, str):
+                event["text_output"] = next(pieces[first])
+            elif output:
+                event["text_output"] = [next(pieces[first + i]) for i in range(len(output))]
+        return [*map(msgspec.json.encode, events)]
 
     def _echo(self) -> str:
         body = msgspec.json.decode(self.request)

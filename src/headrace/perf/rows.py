@@ -19,7 +19,7 @@ _Counts = tuple[int | None, int | None]
 
 
 def make_row(outcome: Outcome, api: Api, origin: float) -> Row:
-    job, times, hide = outcome.job, outcome.times, api.target.hide
+    job, times, target = outcome.job, outcome.times, api.target
     cause, error = outcome.cause, outcome.error
     prompt_tokens = output_tokens = counted_by = None
     if cause is None:
@@ -30,7 +30,9 @@ def make_row(outcome: Outcome, api: Api, origin: float) -> Row:
 
     sequences = max(len(outcome.answers), 1)
     later_tokens = (output_tokens or 0) / sequences - 1
-    tpot = (outcome.end - times[0]) / later_tokens if times and later_tokens > 0 else None
+    # A lone chunk hides its tokens' pace, unless the only later one is the token that ends it.
+    paced = len(times) > 1 or (times and later_tokens <= 1 and outcome.end > times[0])
+    tpot = (outcome.end - times[0]) / later_tokens if paced and later_tokens > 0 else None
     return Row(
         conversation=outcome.conversation,
         turn=outcome.turn,
@@ -38,7 +40,7 @@ def make_row(outcome: Outcome, api: Api, origin: float) -> Row:
         success=cause is None,
         status=outcome.status or None,
         error_cause=cause,
-        error=error and _one_line(hide(error)),
+        error=error and _one_line(target.hide(error)),
         start_time=outcome.start - origin,
         sent_time=outcome.sent - origin,
         completed_time=outcome.end - origin,
@@ -55,14 +57,16 @@ def make_row(outcome: Outcome, api: Api, origin: float) -> Row:
         repeated=job.repeated,
         finish_reason=outcome.finish_reason,
         inter_token_latencies=_as_json([later - earlier for earlier, later in pairwise(times)]),
-        request=hide(job.body.decode()),
-        response=hide(_as_json(outcome.answers)),
+        request=target.hide_in_json(job.body.decode()),
+        response=target.hide_in_json(_as_json(outcome.answers)),
     )
 
 
 def count_tokens(outcome: Outcome, api: Api) -> tuple[_Counts, str | None]:
     """From the server's usage, else a plugin, else the tokenizer. What none knows stays None."""
     counts: _Counts = outcome.prompt_tokens, outcome.output_tokens
+    if counts[1] == 0 and (any(outcome.answers) or outcome.unseen):  # some proxies fill in zeros
+        counts = counts[0] or None, None
     source = None if counts == (None, None) else "usage"
     for name, counter in (("plugin", _by_plugin), ("tokenizer", _by_tokenizer)):
         if None in counts:
@@ -90,8 +94,9 @@ def count_prompt(body: bytes, api: Api) -> int | None:
 def _by_plugin(outcome: Outcome, api: Api) -> _Counts:
     if api.plugin is None:
         return None, None
-    frames = [frame.decode(errors="replace") for frame in outcome.frames or ()]
     with blamed_on(api.args.api):
+        kept = api.reply.for_counting(outcome.job.body, outcome.frames or [])
+        frames = [frame.decode(errors="replace") for frame in kept]
         counts = api.plugin.parse_responses(frames, request=json.loads(outcome.job.body))
         prompt, output = (None if count is None else operator.index(count) for count in counts)
     return (prompt, output) if prompt or output else (None, None)  # (0, 0) is "no tokenizer"

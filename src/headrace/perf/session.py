@@ -106,7 +106,10 @@ class Session:
         job = self.jobs.make(Item(text), probe_length(self.api))
         counted = None
         if not self.args.no_test_connection and (sent := job or self.jobs.take()):
-            row = run_loop(probe(self.api, sent), self._stop)
+            full = job and self.jobs.make(
+                Item(text), min(as_list(self.args.max_tokens), default=None)
+            )
+            row = run_loop(probe(self.api, sent, full or sent), self._stop)
             self._stop.check()
             counted = row.prompt_tokens if row and job else None
         elif job:
@@ -192,7 +195,7 @@ class Session:
             url=target.hide(target.public_url),
             started_at=started_at.isoformat(timespec="seconds"),
             headrace_version=version("headrace"),
-            arguments=json.loads(target.hide(msgspec.json.encode(public).decode())),
+            arguments=json.loads(target.hide_in_json(msgspec.json.encode(public).decode())),
             parallel=step.parallel,
             rate=step.rate,
             is_trace=self.dataset.is_trace,

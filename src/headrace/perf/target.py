@@ -1,7 +1,9 @@
 """Where requests go, the headers they carry, and the secrets that must not be written down."""
 
 import base64
+import json
 import re
+from functools import partial
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from headrace.contract.errors import SettingsError
@@ -9,6 +11,7 @@ from headrace.contract.errors import SettingsError
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OWN_HEADERS = {"content-length", "transfer-encoding", "accept-encoding"}
 _PUBLIC_HEADERS = {"content-type", "accept", "host", "connection", "anthropic-version"}
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _URL_CHARACTERS = "%/:@!$&'()*+,;=?"
 _SHORTEST_SECRET = 8  # shorter values are placeholders, and hiding them would mangle prose
 
@@ -61,6 +64,13 @@ class Target:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
+
+    def hide_in_json(self, text: str) -> str:
+        """Only within strings, so that it stays JSON when a secret reads like a number."""
+        write = partial(json.dumps, ensure_ascii=False)
+        if not any(write(secret)[1:-1] in text for secret in self._secrets):
+            return text
+        return _JSON_STRING.sub(lambda found: write(self.hide(json.loads(found[0]))), text)
 
     def _render(self, headers: dict[str, str]) -> bytes:
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())

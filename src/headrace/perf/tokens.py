@@ -1,13 +1,13 @@
 """The tokenizer behind exact prompt lengths, and behind counts that a server does not report."""
 
 import json
-from datetime import datetime
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from headrace.contract.errors import SettingsError
+from headrace.contract.errors import InvalidRequestError, SettingsError
 from headrace.perf.arguments import read_text
+from headrace.text.template import ChatTemplate
 
 
 class Tokenizer:
@@ -54,11 +54,11 @@ class Tokenizer:
             raise SettingsError(
                 f"{self.source} has no chat template. Leave out --apply-chat-template."
             )
+        template, special_tokens = self._chat_template
         try:
-            text: str = self._chat_template.render(messages=messages, add_generation_prompt=True)
-        except Exception as error:  # a template is a program, and can raise anything
-            raise SettingsError(f"The chat template of {self.source} failed: {error}") from None
-        return text
+            return template.render(messages, special_tokens)
+        except InvalidRequestError as error:
+            raise SettingsError(f"--tokenizer-path {self.source}: {error}") from None
 
     def count_prompt(self, prompt: str | list[dict[str, Any]]) -> int:
         """The tokens that a server would count, chat template or BOS included."""
@@ -67,13 +67,7 @@ class Tokenizer:
         return len(self.encode(plain_text(prompt), special=True))
 
     @cached_property
-    def _chat_template(self) -> Any:
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        def refuse(message: str) -> NoReturn:
-            raise TemplateError(message)
-
+    def _chat_template(self) -> tuple[ChatTemplate, dict[str, str]] | None:
         config_file, template_file = map(
             self._file, ("tokenizer_config.json", "chat_template.jinja")
         )
@@ -89,11 +83,8 @@ class Tokenizer:
                 for key, value in config.items()
                 if key.endswith("_token") and isinstance(value, str | dict)
             }
-            names |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
-            return ImmutableSandboxedEnvironment(
-                trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-            ).from_string(source, globals=names)
-        except (json.JSONDecodeError, TemplateError) as error:
+            return ChatTemplate(source), names
+        except (json.JSONDecodeError, InvalidRequestError) as error:
             raise SettingsError(f"The chat template of {self.source} is broken: {error}") from None
 
     def _file(self, name: str) -> str | None:
