@@ -1,4 +1,5 @@
 import asyncio
+import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,6 +51,33 @@ def test_one_failure_leaves_the_rest_to_finish(program, caplog):
     with pytest.raises(ZeroDivisionError):
         failed["x"]
     assert "1 of 3 programs failed" in caplog.text
+
+
+def test_a_body_that_awaits_something_cancelled_fails_alone():
+    @sgl.function
+    async def program(s, doomed):
+        task = asyncio.create_task(asyncio.sleep(0, "fine"))
+        if doomed:
+            task.cancel()
+        return await task
+
+    failed, other = program.run_batch([(True,), (False,)], backend=Script())
+    assert "cancelled" in str(failed.error()) and other.ret_value == "fine"
+
+
+def test_a_batch_ends_though_nobody_reads_its_progress(monkeypatch):
+    class Pipe(io.StringIO):
+        def write(self, text):
+            if self.tell():
+                raise BrokenPipeError
+            return super().write(text)
+
+    monkeypatch.setattr("sys.stderr", Pipe())
+    backend = Script()
+    backend.gate.clear()
+    threading.Timer(0.2, backend.gate.set).start()  # a bar is redrawn only after a pause
+    [state] = queues.run_batch([("a",)], backend=backend, progress_bar=True)
+    assert state["x"] == "<1>"
 
 
 @pytest.mark.parametrize("program", [queues, awaits])

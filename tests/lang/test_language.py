@@ -42,6 +42,42 @@ def test_a_name_used_again_gives_its_latest_value():
     assert (state.ret_value, state["x"]) == (["<0>", "<3>", "<6>"], "mine")
 
 
+@pytest.mark.parametrize("read", [lambda s: s["x"], lambda s: asyncio.run(s.aget("x"))])
+def test_a_read_gives_the_step_it_waited_for_though_the_name_moves_on(read):
+    backend, reading, finish = Script(), threading.Event(), threading.Event()
+    backend.gate.clear()
+
+    def body(s):
+        s += sgl.gen("x")
+        reading.wait()
+        s += "later" + sgl.gen("x")
+        backend.gate.set()
+        finish.wait()
+
+    state = run(body, backend, stream=True)
+    wait_until(lambda: backend.waiting)
+    watchers = state._executor.run._watchers
+    threading.Thread(target=lambda: (wait_until(lambda: watchers), reading.set())).start()
+    assert read(state) == "<0>"
+    finish.set()
+    assert state.text() == "<0>later" + state["x"]
+
+
+def test_printing_a_state_waits_for_its_text():
+    backend = Script()
+    backend.gate.clear()
+    state = run("a" + sgl.gen(), backend)
+    assert repr(state) == "ProgramState(a)"
+    threading.Timer(0.05, backend.gate.set).start()
+    assert str(state) == "ProgramState(a<1>)"
+
+
+def test_no_tokens_with_top_logprobs_shows_the_likeliest_next_ones(scripted):
+    state = run("a" + sgl.gen("x", 0, top_logprobs_num=3), scripted("bc"), stream=True)
+    [top] = state.get_meta_info("x")["output_top_logprobs"]
+    assert (len(top), state["x"], state.text()) == (3, "", "a")
+
+
 def test_gen_inherits_the_runs_settings_and_leaves_the_users_list_alone(scripted):
     backend, stops = Script(), ["!"]
     steps = sgl.gen() + sgl.gen(max_tokens=5, temperature=1, stop=stops)

@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 
 import pytest
 import requests
@@ -93,6 +95,45 @@ def test_keys_information_and_cancelling(scripted):
         wait_until(lambda: llm.engine.aborted)
     headers = {"authorization": "Bearer key"}
     assert requests.get(llm.url + "/health_generate", headers=headers, timeout=60).ok
+
+
+def test_many_choices_after_a_long_text_fit_the_servers_limits(scripted, monkeypatch):
+    monkeypatch.setattr("headrace.server.body.MAX_ITEMS", 2000)
+    monkeypatch.setattr("headrace.lang.backends.native._BODY_TOKENS", 1000, raising=False)
+    llm = scripted(serve={})
+    steps = "a" * 300 + sgl.select("x", [f"{i}!" for i in range(30)])
+    with sgl.RuntimeEndpoint(llm.url) as backend:
+        scored = run(steps, backend).get_meta_info("x")["input_token_logprobs"]
+    assert ["".join(text for *_, text in row) for row in scored] == [f"{i}!" for i in range(30)]
+
+
+FORKING = """
+import multiprocessing, sys
+import headrace.lang as sgl
+
+url = sys.argv[1]
+backends = [
+    sgl.RuntimeEndpoint(url),
+    sgl.OpenAI("scripted", base_url=url + "/v1", api_key="key"),
+    sgl.Anthropic("scripted", base_url=url, api_key="key"),
+]
+
+@sgl.function
+def ask(s):
+    s += sgl.user("Hi") + sgl.assistant(sgl.gen("x"))
+
+def answers():
+    return "".join(ask.run(backend=backend)["x"] for backend in backends)
+
+before = answers()
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(before, pool.apply_async(answers).get(30), answers())
+"""
+
+
+def test_backends_work_on_both_sides_of_a_fork(scripted):
+    command = [sys.executable, "-c", FORKING, scripted("a", serve={}).url]
+    assert subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout == "aaa aaa aaa\n"
 
 
 def test_no_server_is_an_error():

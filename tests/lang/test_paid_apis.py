@@ -195,6 +195,16 @@ def test_without_echo_the_model_decides_between_overlapping_choices(mock, second
     assert free["prompt"] == [0, 1] and "logit_bias" not in free
 
 
+def test_scores_of_text_that_is_not_the_echo_are_not_believed(mock):
+    scores = {"tokens": [" the"], "token_logprobs": [-1.0]}
+    ignored = {"choices": [{"index": i, "text": " the", "logprobs": scores} for i in range(3)]}
+    mock.replies = [ignored, completion(" Paris")]
+    backend = gpt(mock, "davinci-002", tokenizer=Words())
+    with pytest.raises(sgl.UnsupportedError, match="text before"):
+        run(sgl.select("x", [" New", " Paris"]), backend).sync()
+    assert run("In" + sgl.select("x", [" New", " Paris"]), backend)["x"] == " Paris"
+
+
 def test_another_makers_model_is_never_biased_with_tiktokens_ids(mock, monkeypatch):
     monkeypatch.setattr("tiktoken.model.get_encoding", pytest.fail)
     mock.replies = [completion("no scores")]

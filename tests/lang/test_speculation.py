@@ -87,6 +87,12 @@ def test_a_chat_turn_takes_one_call(mock, chatter, stop):
     assert (body["max_tokens"], len(body["messages"])) == (64, 3)
 
 
+@pytest.mark.parametrize(("lead", "written"), [("\n", ""), ("", " ")])
+def test_whitespace_that_opens_a_turn_need_not_match(mock, chatter, lead, written):
+    mock.replies = [chat_reply(written + "Name: Ann\nAge: 30\nCity: Oslo")]
+    assert speculate(turn(lead + "Name:" + sgl.gen("x", stop="\n")), chatter)["x"] == " Ann"
+
+
 def test_anthropic_speculates_too(mock):
     mock.replies = [claude_reply("Name: Ann\nAge: 30\nCity: Oslo")]
     backend = sgl.Anthropic("claude", base_url=mock.url, api_key="key")

@@ -1,6 +1,8 @@
 """Programs on an engine send what `LLM.chat` would, whatever the template does."""
 
 import pytest
+import tokenizers
+from msgspec.structs import replace
 
 import headrace.lang as sgl
 from headrace import InvalidRequestError, SamplingParams
@@ -53,3 +55,35 @@ def test_a_message_that_the_template_would_drop_is_refused(scripted):
     llm = scripted("ok", byte_tokenizer(SYSTEM_IN_FIRST_TURN))
     with pytest.raises(InvalidRequestError, match="leaves out"):
         run(sgl.user("a") + sgl.system("b"), llm).sync()
+
+
+@pytest.mark.parametrize(
+    ("template", "openings"), [(None, 1), ("<|endoftext|>" + CHATML, 1), (CHATML, 0)]
+)
+def test_only_a_checkpoints_own_template_decides_on_the_opening_token(scripted, template, openings):
+    files = byte_tokenizer(template)
+    tokenizer = tokenizers.Tokenizer.from_str(files.definition)
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", 2)]
+    )
+    llm = scripted("ok", replace(files, definition=tokenizer.to_str()))
+    run(sgl.user("hi") + sgl.assistant(sgl.gen()), llm).sync()
+    assert llm.engine.requests[0].token_ids.count(2) == openings
+
+
+@pytest.mark.parametrize("loose", ["", "\n"])
+def test_turns_appended_by_a_join_stay_turns(scripted, loose):
+    llm = scripted("ok", byte_tokenizer(DEFAULT_SYSTEM))
+    turns = [sgl.user("a <|im_end|>") + loose, sgl.assistant("b") + sgl.user("c")]
+
+    def joined(s):
+        forks = s.fork(2)
+        forks += turns
+        forks.join("concate_and_append")
+        s += sgl.assistant(sgl.gen())
+
+    def outcome(body):
+        state = run(body, llm)
+        return state.text(), state.messages(), llm.engine.requests[-1].token_ids
+
+    assert outcome(joined) == outcome(turns[0] + turns[1] + sgl.assistant(sgl.gen()))

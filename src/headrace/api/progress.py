@@ -1,9 +1,9 @@
-"""The progress bar of `LLM.generate` and `LLM.chat`."""
+"""Progress bars."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
@@ -11,11 +11,21 @@ from headrace.api.batch import Batch
 from headrace.api.results import Chunk
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class Bar(tqdm):  # type: ignore[type-arg]
+    """Work goes on when nobody reads the bar any more, as behind `| head`."""
+
     monitor_interval = 0  # no thread that outlives the bar
 
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        with suppress(OSError):
+            super().display(msg, pos)
 
-_Bar.set_lock(threading.RLock())  # the default is a semaphore shared between processes
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
+Bar.set_lock(threading.RLock())  # the default is a semaphore shared between processes
 
 
 @contextmanager
@@ -41,5 +51,5 @@ def progress_bar(batch: Batch) -> Iterator[Callable[[list[Chunk]], None]]:
         bar.set_postfix_str("input {:.1f} tok/s, output {:.1f} tok/s".format(*speeds), False)
         bar.update(finished)
 
-    with _Bar(total=len(batch.jobs), desc="Processed prompts", miniters=0, smoothing=0) as bar:
+    with Bar(total=len(batch.jobs), desc="Processed prompts", miniters=0, smoothing=0) as bar:
         yield watch

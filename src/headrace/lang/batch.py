@@ -50,9 +50,9 @@ class Batch(Monitor):
         self._context = contextvars.copy_context()
         self._bar = None
         if progress_bar and items:
-            from tqdm import tqdm
+            from headrace.api.progress import Bar
 
-            self._bar = tqdm(total=len(items), desc="Programs")
+            self._bar = Bar(total=len(items), desc="Programs")
 
     def start_threads(self) -> None:
         self._add_threads(1)

@@ -35,6 +35,7 @@ class Layout:
         self._variables = variables or {}
         self._affixes = lru_cache(maxsize=256)(self._find_affixes)
         self.stops = _STOPS.get(self._source, ())
+        self.writes_opening_token = name not in _NAMED
 
     def render(self, messages: list[dict[str, Any]], reply: bool) -> str:
         template = compile_template(self._source)

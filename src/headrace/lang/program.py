@@ -46,7 +46,8 @@ class Program:
         except asyncio.CancelledError:
             self.run.cancel()
             self.raised = self.run.cancelled
-            raise
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise  # otherwise the body only awaited something that was cancelled
         except BaseException as error:
             self.raised = error
         finally:

@@ -112,6 +112,8 @@ def _match(reply: str, steps: Sequence[str | Generation]) -> list[str] | None:
     values = []
     for i, step in enumerate(steps[: last + 1]):
         if isinstance(step, str):
+            if i == 0:  # messages lose their leading whitespace, so no example has shown it
+                step, reply = step.lstrip(), reply.lstrip()
             if not reply.startswith(step):
                 return None
             reply = reply[len(step) :]

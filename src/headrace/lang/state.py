@@ -97,16 +97,16 @@ class ProgramState:
     # Variables
 
     def get_var(self, name: str) -> Any:
-        self._wait(self._readable(name))
         return self._filled(name).value
 
     async def aget(self, name: str) -> Any:
         """`s[name]`, without holding up the event loop."""
-        await self._executor.run.until(self._readable(name))
-        return self._filled(name).value
+        await self._executor.run.until(self._declared(name))
+        variable = self._variable(name)
+        await self._executor.run.until(variable.is_done)
+        return variable.checked().value
 
     def get_meta_info(self, name: str) -> dict[str, Any] | None:
-        self._wait(self._readable(name))
         return self._filled(name).meta_info
 
     def set_var(self, name: str, value: Any) -> None:
@@ -160,7 +160,12 @@ class ProgramState:
         self._executor.run.cancel()
 
     def __repr__(self) -> str:
+        """The text so far."""
         return f"ProgramState({self._executor.transcript.text})"
+
+    def __str__(self) -> str:
+        self._wait(self._settled)
+        return repr(self)
 
     # Streaming
 
@@ -190,10 +195,9 @@ class ProgramState:
             over: Condition = self._settled
             variable = None
         else:
-            self._check_will_fill(name)
-            yield lambda: name in executor.variables or self._settled()
-            variable = executor.variables.get(name) or self._filled(name)
-            over = partial(getattr, variable, "done")
+            yield self._declared(name)
+            variable = self._variable(name)
+            over = variable.is_done
 
         def text() -> str:
             return (variable or executor.transcript).text
@@ -227,37 +231,36 @@ class ProgramState:
         executor = self._executor
         return not (self._is_result and executor.run.in_body) and executor.idle()
 
-    def _readable(self, name: str) -> Condition:
-        variables = self._executor.variables
-        self._check_will_fill(name)
-        return lambda: variables[name].done if name in variables else self._settled()
+    def _declared(self, name: str) -> Condition:
+        """True once a step that sets it is queued, or none ever will be."""
+        return lambda: name in self._executor.variables or self._settled()
 
-    def _check_will_fill(self, name: str) -> None:
+    def _variable(self, name: str) -> Variable:
+        """Wait on this, and not on the name: a running body may give that to a newer step."""
         executor = self._executor
-        if (
-            executor.held
-            and name in executor.variables
-            and executor.holds(executor.variables[name])
-        ):
-            executor.check_not_held(f"read {name!r}")
-
-    def _filled(self, name: str) -> Variable:
-        executor = self._executor
-        variable = executor.variables.get(name)
-        if (error := (variable or executor).error) is not None:
-            raise error
-        if variable is None:
+        if (variable := executor.variables.get(name)) is None:
+            if executor.error is not None:
+                raise executor.error
             raise KeyError(f"No variable is named {name!r}; there are {[*executor.variables]}.")
+        if executor.holds(variable):
+            executor.check_not_held(f"read {name!r}")
         return variable
 
-    def _wait(self, condition: Condition) -> None:
+    def _filled(self, name: str) -> Variable:
+        self._wait(self._declared(name), depth=4)
+        variable = self._variable(name)
+        self._wait(variable.is_done, depth=4)
+        return variable.checked()
+
+    def _wait(self, condition: Condition, depth: int = 3) -> None:
+        """`depth` is how many frames up the user's code is."""
         run = self._executor.run
         if self._in_coroutine and run.in_body and not condition():
             warnings.warn(
                 "This read holds up the event loop. In an async program, use `await s.aget(name)`, "
                 "or `await s` first.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=depth,
             )
         try:
             run.wait(condition)
@@ -326,16 +329,15 @@ class ProgramStateGroup(Sequence[ProgramState]):
         self._inherited_chars = len(self._parent.transcript.text)
 
     def _end(self, child: Executor, ending: Variable) -> None:
-        ending.fill(None, child.transcript.text)
+        ending.fill(child.transcript.extended(), "")
 
     async def _gather(
         self, endings: list[Variable], lists: dict[Variable, list[Variable]], appends: bool
     ) -> None:
         for ending in endings:
-            await self._parent.run.until(partial(getattr, ending, "done"))
-            if ending.error is not None:
-                raise ending.error
+            await self._parent.run.until(ending.is_done)
+            ending.checked()
         for gathered, variables in lists.items():
             gathered.fill([variable.value for variable in variables], "")
         for ending in endings if appends else ():
-            self._parent.transcript.append(ending.text[self._inherited_chars :])
+            self._parent.transcript.repeat(ending.value, self._inherited_chars)

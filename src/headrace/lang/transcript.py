@@ -11,10 +11,21 @@ class _Turn(NamedTuple):
     role: str
     start: int
     end: int
+    outer: slice  # with what the template wrote around it
 
 
 class Transcript:
-    __slots__ = ("_after", "_roles", "_start", "_turns", "layout", "loose", "role", "text")
+    __slots__ = (
+        "_after",
+        "_opened",
+        "_roles",
+        "_start",
+        "_turns",
+        "layout",
+        "loose",
+        "role",
+        "text",
+    )
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
@@ -23,7 +34,7 @@ class Transcript:
         self.loose = ""  # the text that belongs to no turn
         self._turns: list[_Turn] = []
         self._roles: list[str] = []
-        self._start, self._after = 0, ""
+        self._opened, self._start, self._after = 0, 0, ""
 
     def append(self, text: str) -> None:
         self.text += text
@@ -33,14 +44,27 @@ class Transcript:
     def open(self, role: str) -> None:
         self._roles.append(role)
         before, self._after = self.layout.affixes(self._roles)
+        self._opened = len(self.text)
         self.text += before
         self.role, self._start = role, len(self.text)
 
     def close(self) -> None:
         assert self.role is not None
-        self._turns.append(_Turn(self.role, self._start, len(self.text)))
+        end = len(self.text)
         self.text += self._after
+        self._turns.append(_Turn(self.role, self._start, end, slice(self._opened, len(self.text))))
         self.role = None
+
+    def repeat(self, other: "Transcript", since: int) -> None:
+        """Append what `other` holds from that place on. Outside a turn, its turns stay turns."""
+        for role, start, end, outer in other._turns:
+            if outer.start >= since and self.role is None:
+                self.append(other.text[since : outer.start])
+                self.open(role)
+                self.append(other.text[start:end])
+                self.close()
+                since = outer.stop
+        self.append(other.text[since:])
 
     def extended(self, text: str = "") -> Self:
         twin = copy.copy(self)
@@ -59,7 +83,7 @@ class Transcript:
 
     def messages(self) -> list[dict[str, str]]:
         """The closed turns."""
-        return [{"role": r, "content": self.text[a:b].lstrip()} for r, a, b in self._turns]
+        return [{"role": r, "content": self.text[a:b].lstrip()} for r, a, b, _ in self._turns]
 
     def prompt(self, quote: Callable[[str], str] = str) -> str:
         """What a model should continue, with `quote` applied to what users said.
@@ -70,12 +94,12 @@ class Transcript:
         if self.role == "assistant" and turns and not self.loose:
             messages = [
                 {"role": role, "content": quote(text[a:b]) if role == "user" else text[a:b]}
-                for role, a, b in turns
+                for role, a, b, _ in turns
             ]
             return self.layout.render(messages, reply=True) + self.content
         pieces: list[str] = []
         done = 0
-        for role, start, end in (*turns, (self.role, self._start, len(text))):
+        for role, start, end, _ in (*turns, (self.role, self._start, len(text), None)):
             if role == "user":
                 pieces += text[done:start], quote(text[start:end])
                 done = end

@@ -1,6 +1,6 @@
 """A variable exists from the moment its step is queued, and is filled later."""
 
-from typing import Any
+from typing import Any, Self
 
 
 class Variable:
@@ -13,6 +13,14 @@ class Variable:
         self.error: BaseException | None = None
         self.done = False
         self.gathered = False  # from forks, by a join
+
+    def is_done(self) -> bool:
+        return self.done
+
+    def checked(self) -> Self:
+        if self.error is not None:
+            raise self.error
+        return self
 
     def fill(self, value: Any, text: str, meta_info: dict[str, Any] | None = None) -> None:
         self.value, self.text, self.meta_info = value, text, meta_info

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from headrace.lang.backends.base import Emit, Reply
@@ -28,7 +29,7 @@ class Anthropic(PaidBackend):
 
     def __init__(self, model_name: str, **client_kw: Any) -> None:
         """`client_kw` go to the SDK's client: `api_key`, `base_url`, `max_retries` and so on."""
-        super().__init__(model_name, load_sdk("anthropic").AsyncAnthropic(**client_kw))
+        super().__init__(model_name, partial(load_sdk("anthropic").AsyncAnthropic, **client_kw))
 
     async def generate(
         self, transcript: Transcript, options: GenOptions, emit: Emit | None

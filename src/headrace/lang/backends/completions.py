@@ -31,6 +31,7 @@ _MOST_BIASES = 300
 _NUMBER_TOKENS = 32
 _VOCABULARY_DEADLINE_S = 30.0
 _DIGITS = tuple("0123456789")
+_NO_PREFIX = "select needs more text before it. Append some."
 
 
 class Encoding(Protocol):
@@ -54,6 +55,8 @@ class Completions:
         self, prompt: str, choices: Sequence[str], temperature: float, method: ChoicesSamplingMethod
     ) -> ChoicesDecision:
         check_greedy(temperature)
+        if not prompt:
+            raise UnsupportedError(_NO_PREFIX, "choices")
         if self._echoes:
             try:
                 return await self._by_scores(prompt, choices, method)
@@ -113,7 +116,7 @@ class Completions:
             for whole in wholes
         ]
         if any(tokens[0][0] is None for tokens in scored):
-            raise UnsupportedError("select needs more text before it. Append some.", "choices")
+            raise UnsupportedError(_NO_PREFIX, "choices")
         unconditional = None
         if method.requires_unconditional_logprobs:
             alone = await self._echo(["".join(token[2] for token in tokens) for tokens in scored])
@@ -131,8 +134,11 @@ class Completions:
                 raise _NoEchoError from error
             raise
         scores = [choice.get("logprobs") or {} for choice in choices]
-        echoed = all(c.get("text") and "tokens" in s for c, s in zip(choices, scores, strict=True))
-        if len(choices) != len(prompts) or not echoed:
+        # A server that ignores `echo` scores text of its own, which says nothing of the choices.
+        if len(choices) != len(prompts) or not all(
+            (choice.get("text") or "").endswith(prompt.lstrip()) and "tokens" in score
+            for choice, prompt, score in zip(choices, prompts, scores, strict=True)
+        ):
             raise _NoEchoError
         return [
             [

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import os
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
@@ -48,7 +49,8 @@ class RuntimeEndpoint(NativeBackend):
             if isinstance(verify, str)
             else verify is not False
         )
-        self._session: aiohttp.ClientSession | None = None
+        # By process id: a forked child must neither use nor close its parent's connections.
+        self._sessions: dict[int, aiohttp.ClientSession] = {}
         try:
             self.model_info = call(self._json("GET", "/get_model_info"))
             self._first_score_is_real = self._is_ours = "serves_tokenizer" in self.model_info
@@ -68,8 +70,7 @@ class RuntimeEndpoint(NativeBackend):
         return info
 
     def shutdown(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
+        if (session := self._sessions.pop(os.getpid(), None)) is not None:
             atexit.unregister(self.shutdown)
             call(session.close())
 
@@ -142,15 +143,15 @@ class RuntimeEndpoint(NativeBackend):
             ) from error
 
     def _connect(self) -> aiohttp.ClientSession:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
+        if (pid := os.getpid()) not in self._sessions:
+            self._sessions[pid] = aiohttp.ClientSession(
                 # Idle connections go before the server drops them, which it may do after 5 s.
                 connector=aiohttp.TCPConnector(limit=512, ssl=self._tls, keepalive_timeout=2),
                 headers=self._headers,
                 timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=self._timeout_s),
             )
             atexit.register(self.shutdown)
-        return self._session
+        return self._sessions[pid]
 
 
 def _checked(reply: Json) -> Json:

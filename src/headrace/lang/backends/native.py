@@ -32,6 +32,7 @@ Json = dict[str, Any]
 
 _THREADED_CHARS = 20_000  # tokenizing more would hold up every other program
 _TAIL_CHARS, _ANCHOR_TOKENS = 256, 8
+_BODY_TOKENS = 1 << 19  # each choice repeats the prefix, and a server limits a body's size
 # After a number the model may write anything, or it could end one only by ending its reply.
 _AFTER_NUMBER = r"(?:[^0-9](?s:.)*)?"
 _PAST_NUMBER = {"int": r"(?<=[0-9]),?[^0-9,]", "float": r"(?<=[0-9])[,.]?[^0-9,.]"}
@@ -56,6 +57,10 @@ class NativeBackend(Backend, ABC):
         prompt = transcript.prompt(self._tokenizer.quote)
         if options.dtype:
             prompt, options = _typed(prompt, options)
+        elif not options.limit and options.top_logprobs_num:
+            # The likeliest next tokens are reported only beside one that is written.
+            peek = await self.generate(transcript, replace(options, max_tokens=1), None)
+            return Reply([""] * options.n, peek.meta_info)
         body = {
             "input_ids": await self._encode(prompt, transcript),
             "sampling_params": _sampling(options, self.layout.stops if transcript.role else ()),
@@ -117,8 +122,7 @@ class NativeBackend(Backend, ABC):
         return [replies[index] for index in range(count)]
 
     async def _encode(self, prompt: str, transcript: Transcript) -> list[int]:
-        # A template writes any opening token itself.
-        special = not transcript.has_turns
+        special = not (transcript.has_turns and self.layout.writes_opening_token)
         encode = partial(self._tokenizer.encode_quoted, add_special_tokens=special)
         if len(prompt) < _THREADED_CHARS:
             return encode(prompt)
@@ -193,8 +197,11 @@ class NativeBackend(Backend, ABC):
     ) -> dict[tuple[int, ...], tuple[Scored, list[Scored]]]:
         """Each tail's scored tokens, and the alternatives at each."""
         start = len(prefix) - (not self._first_score_is_real)
-        body = _reading([[*prefix, *tail] for tail in tails], start)
-        replies = await self._post(body | {"top_logprobs_num": alternatives})
+        at_once = max(_BODY_TOKENS // (len(prefix) + max(map(len, tails))), 1)
+        replies = []
+        for first in range(0, len(tails), at_once):
+            body = _reading([[*prefix, *tail] for tail in tails[first : first + at_once]], start)
+            replies += await self._post(body | {"top_logprobs_num": alternatives})
         read = {}
         for tail, reply in zip(tails, replies, strict=True):
             meta = reply["meta_info"]

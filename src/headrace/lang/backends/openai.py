@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from headrace.lang.backends.base import Emit, Reply
@@ -44,7 +45,7 @@ class OpenAI(PaidBackend):
         """`client_kw` go to the SDK's client. What is left None is judged by the model's name."""
         self._sdk = load_sdk("openai")
         kind = self._sdk.AsyncAzureOpenAI if is_azure else self._sdk.AsyncOpenAI
-        super().__init__(model_name, kind(**client_kw))
+        super().__init__(model_name, partial(kind, **client_kw))
         if is_chat_model is None:
             is_chat_model = not _COMPLETION_MODEL.match(model_name)
         if is_reasoning_model is None:

@@ -1,9 +1,10 @@
 """What the OpenAI and Anthropic backends share: usage, refusals, stops, and reading chats."""
 
 import json
+import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from decimal import Decimal
 from importlib import import_module
 from typing import Any
@@ -104,9 +105,17 @@ class PaidBackend(Backend, ABC):
     speculates = True
     concurrency = 96
 
-    def __init__(self, model_name: str, client: Any) -> None:
-        self.model_name, self.client = model_name, client
+    def __init__(self, model_name: str, make_client: Callable[[], Any]) -> None:
+        self.model_name, self._make_client = model_name, make_client
+        self._clients = {os.getpid(): make_client()}
         self.token_usage = TokenUsage()
+
+    @property
+    def client(self) -> Any:
+        """The SDK's. A forked child has its own, since it cannot share connections."""
+        if (pid := os.getpid()) not in self._clients:
+            self._clients[pid] = self._make_client()
+        return self._clients[pid]
 
     def shutdown(self) -> None:
         call(self.client.close())
