@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from headrace import LLM, ModelError, SamplingParams, SettingsError
+from headrace import LLM, EngineError, ModelError, SamplingParams, SettingsError
 from tests.cluster.support import is_gone
 from tests.support.engines import wait_until
 from tests.support.models import random_ids
@@ -36,6 +36,18 @@ def test_copies_share_the_work_and_a_dead_one_is_replaced(tiny_llama):
         wait_until(lambda: fleet.replicas[0] is not doomed and len(fleet.roster.live) == 2)
         pids = [replica.processes[0].pid for replica in fleet.replicas]
     assert all(map(is_gone, pids))
+
+
+def test_a_forked_child_can_neither_use_nor_close_a_fleet(tiny_llama, monkeypatch):
+    with LLM(tiny_llama, data_parallel_size=2, **SMALL) as llm:
+        expected = answers(llm)
+        with monkeypatch.context() as forked:
+            forked.setattr(os, "getpid", lambda: 1)
+            for use in (answers, LLM.reset_prefix_cache):
+                with pytest.raises(EngineError, match="after the fork"):
+                    use(llm)
+            llm.frontend.engine.close()
+        assert answers(llm) == expected
 
 
 def test_a_fleet_that_cannot_start_raises_the_workers_error(tmp_path):

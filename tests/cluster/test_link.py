@@ -87,7 +87,7 @@ def test_a_closed_link_frees_its_work(cluster, served):
 def test_a_silent_peer_loses_its_lease(served):
     with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
         peer.connect(f"tcp://{served.address}")
-        peer.send(messages.encode(messages.Hello(served.worker._version, lease_s=0.5)))
+        peer.send(messages.encode(messages.Hello(messages.VERSION, lease_s=0.5)))
         peer.send(messages.encode(messages.Submit([ENDLESS])))
         wait_until(lambda: served.engine.aborted == ["endless"], 10)
 

@@ -9,6 +9,7 @@ import threading
 import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import MagicMock
 
 import numpy as np
 import psutil
@@ -19,6 +20,7 @@ from headrace import LLM
 from headrace.backends.backend import PAGE, Capacity, Span
 from headrace.backends.choice import count_gpus
 from headrace.backends.cpu.backend import CpuBackend
+from headrace.backends.ranks import Ranks, Seat
 from headrace.cluster import replica
 from headrace.cluster.process import start_engine_process
 from headrace.contract.engine import Request, Sampling
@@ -198,6 +200,14 @@ def test_ranks_on_two_machines(namespaces, cluster, tiny_llama):
     tokens = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     engine = cluster.own(start_engine_process(settings_for(tiny_llama, tensor_parallel_size=2)))
     assert tokens.strip() == str(run(engine, Request("a", [5, 6, 7], 9))[0].tokens)
+
+
+@pytest.mark.parametrize(("meeting", "interface"), [("file", "lo"), (("host", 1), None)])
+def test_nccl_stays_on_loopback_on_one_machine(monkeypatch, meeting, interface):
+    monkeypatch.setattr("headrace.backends.ranks.import_torch", MagicMock())
+    monkeypatch.setattr(os, "environ", {})
+    Ranks(Seat(0, 2, "host", meeting, 1), None, gpu=0)
+    assert os.environ.get("NCCL_SOCKET_IFNAME") == interface
 
 
 def test_the_cuda_backend_sums_and_joins_across_ranks(tiny_llama, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ They only ever gather. An all-reduce would add in an order that varies with the 
 and so with the batch.
 """
 
+import os
 import socket
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -61,6 +62,8 @@ class Ranks:
             torch.set_num_threads(1)  # its copies must not start a second pool beside ours
             self._group = distributed.ProcessGroupGloo(store, seat.rank, seat.size, options)
         else:
+            if isinstance(seat.meeting, str):  # one machine; NCCL prefers any other interface
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             torch.cuda.set_device(gpu)
             self._group = distributed.ProcessGroupNCCL(store, seat.rank, seat.size, _NCCL_TIMEOUT)
             # The first exchange builds the communicator, which a graph could not capture.

@@ -109,7 +109,7 @@ class Child:
         match message:
             case _Log(logger, level, text):
                 logging.getLogger(logger).log(level, "%s", text)
-            case _Ready(result):
+            case _Ready(result) if not self.started.done():  # another thread may have given up
                 self.started.set_result(result)
             case _Failed(_, text) if self.started.done():
                 self._last_words = self._last_words or text

@@ -1,6 +1,7 @@
 """Workers that we start ourselves, behind a router. One that dies or freezes is replaced."""
 
 import logging
+import os
 import secrets
 import threading
 import time
@@ -54,7 +55,7 @@ class Fleet(Router):
         # With nobody to take over, giving up on a worker early would gain nothing.
         timeout_s = settings.worker_timeout if len(roles) > 1 else settings.engine_timeout
         super().__init__(Roster(self._secret, timeout_s))
-        self._closing = threading.Event()
+        self._closing, self._pid = threading.Event(), os.getpid()
         self.replicas = [Replica() for _ in roles]
         joined = [Future[None]() for _ in roles]
         self._keepers = [
@@ -71,6 +72,8 @@ class Fleet(Router):
             raise
 
     def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # a forked child's exit must not take its parent's places on Ray
         self._closing.set()
         super().close()
         for replica in self.replicas:

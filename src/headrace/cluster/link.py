@@ -13,7 +13,6 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-import headrace
 from headrace.cluster import messages, sockets
 from headrace.cluster.messages import Abort, Goodbye, Hello, Ping, Report, Submit, Welcome
 from headrace.cluster.wire import Wire
@@ -75,7 +74,7 @@ class Link:
         sockets.dial(socket, endpoint)
         # A child process ends with its parent, so it needs no lease.
         lease_s = None if isinstance(endpoint, str) else _LEASE_TIMEOUTS * timeout_s
-        socket.send(messages.encode(Hello(headrace.__version__, lease_s)))
+        socket.send(messages.encode(Hello(messages.VERSION, lease_s)))
         self._wire.start()
 
     def wait(self) -> None:
@@ -125,6 +124,7 @@ class Link:
         return replace(stats, waiting=max(stats.waiting, len(self._unfinished) - stats.running))
 
     def reset_cache(self) -> None:
+        self._check_not_forked()
         self._wire.send(messages.encode(messages.ResetCache()))
 
     def close(self) -> None:
@@ -145,12 +145,15 @@ class Link:
             self._deliver([Delta(id, [], finish_reason="error", error=reason) for id in aliases])
         self._wire.close()
 
-    def _rename(self, requests: Sequence[Request]) -> list[Request]:
+    def _check_not_forked(self) -> None:
         if os.getpid() != self._pid:
             raise EngineError(
                 "This engine belongs to the process that this one was forked from. "
                 "Create the LLM after the fork."
             )
+
+    def _rename(self, requests: Sequence[Request]) -> list[Request]:
+        self._check_not_forked()
         for request in requests:
             check_request(request, self.describe())
         return [replace(request, id=next(self._aliases)) for request in requests]

@@ -1,11 +1,14 @@
 """Everything that crosses a link: typed data in MessagePack, one message to a frame."""
 
+from importlib.metadata import version
+
 import msgspec
 from msgspec import Struct
 
 from headrace.cluster.address import Address
 from headrace.contract.engine import Delta, EngineStats, Request
 
+VERSION = version("headrace")
 MAX_FRAME_BYTES = 1 << 30  # a worker disconnects a peer that announces more
 
 

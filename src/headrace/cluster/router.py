@@ -154,6 +154,8 @@ class Router:
                 try:
                     decoder.link.submit(requests, self._on_deltas, source)
                 except EngineError:
+                    if not decoder.link.failure:
+                        raise  # it would be chosen, and refuse, for ever
                     flights += [self._by_alias[request.id] for request in requests]
             for flight in flights:
                 flight.land()

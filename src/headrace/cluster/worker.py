@@ -9,7 +9,6 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-import headrace
 from headrace.cluster import messages, sockets
 from headrace.cluster.messages import Goodbye, Hello, Message, Report, Welcome
 from headrace.cluster.wire import Wire
@@ -52,7 +51,6 @@ class Worker:
         self._exporter = transfer[0] if transfer else None
         self._importer = transfer[1] if transfer else None
         self._sessions: dict[bytes, _Session] = {}
-        self._version = headrace.__version__
         self._malformed = 0
         socket, self._stop_guard = sockets.listener(endpoint, secret)
         self._wire = Wire(socket, self, _TICK_S)
@@ -110,8 +108,8 @@ class Worker:
                 self._end(peer)
 
     def _greet(self, peer: bytes, hello: Hello) -> None:
-        if hello.version != self._version:
-            reason = f"runs headrace {self._version}, not {hello.version:.40}. Use one version."
+        if hello.version != messages.VERSION:
+            reason = f"runs headrace {messages.VERSION}, not {hello.version:.40}. Use one version."
             self._send(peer, Goodbye(reason))
         elif peer not in self._sessions:
             engine = self._engine
