@@ -30,6 +30,16 @@ def reserve(shape: int | tuple[int, ...], dtype: DTypeLike, *, huge: bool = True
     return block[start : start + size].view(dtype).reshape(shape)
 
 
+def reserve_staggered(rows: int, words: int, index: int) -> NDArray[np.int32]:
+    """One of several arrays that fill together, each reaching new huge pages at other rows.
+
+    Faulting one in for every layer in the same step would hold streams up for a tenth of a second.
+    """
+    span = min(_HUGE_PAGE, 4 * rows * words // 16)  # what is skipped may be faulted in too
+    skipped = int(index * 0.618 % 1 * span) // _LINE * _LINE // 4
+    return reserve(skipped + rows * words, np.int32)[skipped:].reshape(rows, words)
+
+
 class Arena:
     """Places arrays one after another, so that small ones share huge pages too."""
 

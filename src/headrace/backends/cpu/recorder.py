@@ -14,7 +14,7 @@ from headrace.backends.backend import Capacity
 from headrace.backends.cpu import attention, collectives, elementwise, heads, linear, recurrence
 from headrace.backends.cpu.balance import head_factors
 from headrace.backends.cpu.experts import Mixture
-from headrace.backends.cpu.memory import reserve, round_up
+from headrace.backends.cpu.memory import reserve, reserve_staggered, round_up
 from headrace.backends.cpu.panels import PANEL
 from headrace.backends.cpu.products import SPARE_ROWS, Products
 from headrace.backends.cpu.simd import LANES
@@ -131,7 +131,7 @@ class Recorder:
         assert (qkv.width, qkv.of) == ((layer.heads + 2 * layer.kv_heads) * dim, step.tokens)
         page_group, shelf = self._capacity.place(next(self._attention_layers))
         if shelf == len(self.caches):
-            self.caches.append(reserve((self._capacity.pages, page_words(layer)), np.int32))
+            self.caches.append(reserve_staggered(self._capacity.pages, page_words(layer), shelf))
         assert self.caches[shelf].shape[1] == page_words(layer)
         reading, writing = head_factors(layer, qkv.source)
         shared: dict[str, Any] = {
