@@ -78,6 +78,12 @@ def typed_text(s):
     assert [s[k] for k in ("int", "float", "str", "bool")] == ["-5", "3.14", '"St. Louis"', "True"]
 
 
+@on(NATIVE)
+def a_stop_at_whitespace_leaves_room_for_a_typed_value(s):
+    s += "1, 2, 3, " + sgl.gen_int("x", stop_regex=r"\s")
+    assert s["x"] == "4"
+
+
 @on(CHATS)
 def typed_turns(s):
     forks = s.fork(3)

@@ -2,6 +2,7 @@ import asyncio
 import enum
 import threading
 
+import numpy as np
 import pytest
 
 import headrace.lang as sgl
@@ -86,6 +87,17 @@ def test_gen_inherits_the_runs_settings_and_leaves_the_users_list_alone(scripted
     assert settings == [(9, 0, ("?",)), (5, 1, ("!",))]
     run(sgl.assistant(sgl.gen_int(stop=stops)), scripted("7")).sync()
     assert stops == ["!"]
+
+
+def test_numpy_values_are_taken_as_numbers():
+    step = sgl.gen(max_tokens=np.int64(2), stop_token_ids=np.arange(2))
+    run(step, backend := Script(), temperature=np.float64(0.5)).sync()
+    [(_, options)] = backend.calls
+    assert (options.limit, options.stop_token_ids, options.temperature) == (2, (0, 1), 0.5)
+
+
+def test_gen_can_open_a_text(scripted):
+    assert run(sgl.gen(), scripted("Once")).text() == "Once"
 
 
 def test_several_samples_make_a_list_and_the_first_joins_the_text():

@@ -76,6 +76,9 @@ RUN_KEYWORDS = frozenset(GenOptions.__struct_fields__).union(["max_new_tokens"])
 def check_options(given: dict[str, Any]) -> dict[str, Any]:
     """Checked copies of the values that are not None."""
     values = {name: value for name, value in given.items() if value is not None}
+    for name, value in values.items():
+        if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+            values[name] = value.tolist()
     for name in ("stop", "stop_regex"):
         if isinstance(values.get(name), str):
             values[name] = (values[name],)

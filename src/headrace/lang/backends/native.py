@@ -26,6 +26,7 @@ from headrace.lang.layout import Layout
 from headrace.lang.options import GenOptions
 from headrace.lang.transcript import Transcript
 from headrace.lang.values import NUMBERS, PATTERNS, leading_number
+from headrace.text.scanner import stop_scanner
 from headrace.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -62,7 +63,7 @@ class NativeBackend(Backend, ABC):
             peek = await self.generate(transcript, replace(options, max_tokens=1), None)
             return Reply([""] * options.n, peek.meta_info)
         body = {
-            "input_ids": await self._encode(prompt, transcript),
+            "input_ids": await self._encode(prompt, transcript) or [self._opening_token()],
             "sampling_params": _sampling(options, self.layout.stops if transcript.role else ()),
             "return_logprob": options.wants_logprobs,
             "logprob_start_len": options.logprob_start_len,
@@ -157,7 +158,7 @@ class NativeBackend(Backend, ABC):
         for token in (self._tokenizer.bos_token_id, self._tokenizer.eos_token_id):
             if token is not None:
                 return token
-        raise InvalidRequestError("select needs text before it. Append some.", "choices")
+        raise InvalidRequestError("This model needs text before a gen or select. Append some.")
 
     async def _score(
         self, prefix: list[int], endings: list[tuple[int, tuple[int, ...]]]
@@ -223,9 +224,13 @@ def _reading(prompts: list[list[int]], start: int) -> Json:
 def _typed(prompt: str, options: GenOptions) -> tuple[str, GenOptions]:
     """A space before a minus or a quote is part of its token, so the model must write the space."""
     assert options.dtype is not None
-    kept = prompt.removesuffix(" ") or prompt
-    regex = f"{' ?' if kept == prompt else ' '}(?:{PATTERNS[options.dtype]})"
-    stop_regex = options.stop_regex
+    kept, stop_regex = prompt.removesuffix(" ") or prompt, options.stop_regex
+    space = " ?" if kept == prompt else " "
+    if scanner := stop_scanner((), stop_regex):
+        scanner.feed(" ")
+        if scanner.found is not None:  # the space would end the value before it began
+            kept, space = prompt, ""
+    regex = f"{space}(?:{PATTERNS[options.dtype]})"
     if options.dtype in NUMBERS:
         regex, stop_regex = regex + _AFTER_NUMBER, (*stop_regex, _PAST_NUMBER[options.dtype])
     stop = tuple(stop for stop in options.stop if stop != " ")
