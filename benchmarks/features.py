@@ -17,9 +17,6 @@ from urllib.parse import urlsplit
 from benchmarks import limits, servers, workloads
 from headrace import LLM, SamplingParams, StructuredOutputsParams
 from headrace.backends.host import usable_cores
-from headrace.contract.settings import parse_settings
-from headrace.models.checkpoint import open_checkpoint
-from headrace.models.decoder import count_parameters
 
 LARGE_SCHEMA = {
     "type": "object",
@@ -58,20 +55,12 @@ CASES = {
 
 
 def explained_s(case, bandwidth, peak):
-    """Prompts at the peak rate, then steps at whichever of memory and arithmetic is slower."""
-    decoder = open_checkpoint(parse_settings({"model": case.model})).decoder
-    body, head = count_parameters(decoder.blocks), decoder.head.size
-    key_ops = sum(4 * layer.heads * layer.head_dim for layer in decoder.attention_layers)
-    key_bytes = sum(4 * layer.kv_heads * layer.head_dim for layer in decoder.attention_layers)
     peak *= (case.threads or usable_cores()) / usable_cores()
-    length, streams = case.prompt_tokens, case.prompts * case.values.get("n", 1)
-    per_token = 2 * body + key_ops * length / 2 + 2 * head * ("prompt_logprobs" in case.values)
-    seconds = case.prompts * length * per_token / peak
-    for done in range(1, case.output_tokens):
-        products = max(2 * (body + head) / bandwidth, 2 * (body + head) * streams / peak)
-        keys = key_bytes * (case.prompts * length + streams * done) / bandwidth
-        seconds += products + max(keys, key_ops * streams * (length + done) / peak)
-    return seconds
+    model, n = limits.Costs.of(case.model, bandwidth, peak), case.values.get("n", 1)
+    prefill_s = model.prompt_s(0, case.prompt_tokens, scored="prompt_logprobs" in case.values)
+    streams, context = case.prompts * n, case.prompt_tokens + case.output_tokens / 2
+    step_s = model.step_s(streams, context, repeated=(streams - case.prompts) * case.prompt_tokens)
+    return case.prompts * prefill_s + (case.output_tokens - 1) * step_s
 
 
 @contextlib.contextmanager

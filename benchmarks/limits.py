@@ -1,13 +1,17 @@
-"""This machine's limits, measured: python -m benchmarks.limits"""
+"""This machine's limits, and the scores they allow: python -m benchmarks.limits"""
 
+import argparse
 import contextlib
 import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from os.path import commonprefix
 
 import numba
 import numpy as np
 
+from benchmarks import workloads
 from headrace.backends.backend import Capacity, Span
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.cpu.machine import pointer, prefetch
@@ -15,6 +19,9 @@ from headrace.backends.cpu.memory import reserve
 from headrace.backends.cpu.simd import load, splat, total
 from headrace.backends.host import usable_cores
 from headrace.backends.ops import Linear, Weight
+from headrace.contract.settings import parse_settings
+from headrace.models.checkpoint import open_checkpoint
+from headrace.models.decoder import count_parameters
 
 
 def best_seconds(job, repeats=5):
@@ -67,6 +74,61 @@ def product_ops_per_s():
         return 2 * rows * width**2 * layers / best_seconds(lambda: backend.forward([span]), 20)
 
 
+@dataclass(frozen=True)
+class Costs:
+    """The least time that a model's arithmetic and memory traffic take."""
+
+    body: int  # parameters
+    head: int
+    key_ops: int  # to attend to one token
+    key_bytes: int
+    bandwidth: float
+    peak: float
+
+    @classmethod
+    def of(cls, model, bandwidth, peak):
+        decoder = open_checkpoint(parse_settings({"model": model})).decoder
+        key_ops = sum(4 * layer.heads * layer.head_dim for layer in decoder.attention_layers)
+        key_bytes = sum(4 * layer.kv_heads * layer.head_dim for layer in decoder.attention_layers)
+        body, head = count_parameters(decoder.blocks), decoder.head.size
+        return cls(body, head, key_ops, key_bytes, bandwidth, peak)
+
+    def prompt_s(self, start, stop, scored=False):
+        per_token = 2 * (self.body + self.head * scored) + self.key_ops * (start + stop) / 2
+        return (stop - start) * per_token / self.peak
+
+    def step_s(self, streams, context, repeated=0):
+        """Products and attention, each at its slower bound. `repeated` keys need no reading."""
+        products = 2 * (self.body + self.head) * max(1 / self.bandwidth, streams / self.peak)
+        reading = self.key_bytes * (streams * context - repeated) / self.bandwidth
+        return products + max(reading, self.key_ops * streams * context / self.peak)
+
+    def ceiling(self, workload):
+        """The score of a workload of known lengths, if every step were full."""
+        requests, streams = workload.requests, workload.concurrency
+        common = len(commonprefix([request.ids for request in requests]))
+        seconds = self.prompt_s(0, common)
+        for request in requests:
+            context = len(request.ids) + request.max_tokens / 2
+            step_s = self.step_s(streams, context, (streams - 1) * common)
+            seconds += self.prompt_s(common, len(request.ids))
+            seconds += (request.max_tokens - 1) * step_s / streams
+        return workload.score(seconds)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=workloads.MODEL)
+    parser.add_argument("--bandwidth", type=float, help="bytes a second; measured if not given")
+    parser.add_argument("--peak", type=float, help="operations a second; measured if not given")
+    args = parser.parse_args()
+    bandwidth, peak = args.bandwidth or read_bytes_per_s(), args.peak or product_ops_per_s()
+    print(f"memory: {bandwidth / 1e9:.1f} GB/s\n16-bit product: {peak / 1e9:.0f} GOP/s")
+    costs, tokenizer = Costs.of(args.model, bandwidth, peak), workloads.load_tokenizer(args.model)
+    for workload in (workloads.build(name, 0, tokenizer) for name in workloads.NAMES):
+        if not workload.schema:
+            print(f"{workload.name}: at most {costs.ceiling(workload):.0f} {workload.unit}")
+
+
 if __name__ == "__main__":
-    print(f"memory: {read_bytes_per_s() / 1e9:.1f} GB/s")
-    print(f"16-bit product: {product_ops_per_s() / 1e9:.0f} GOP/s")
+    main()

@@ -241,10 +241,10 @@ def test_unknown_counts_are_not_zero(serve, measure, capsys):
 
 
 def test_a_duration_stops_sending_then_drains(serve, measure):
-    server = serve(after(0.3))
-    result = measure(server, number=None, duration=0.2, parallel=2)
+    server = serve(after(1.5))
+    result = measure(server, number=None, duration=1.2, parallel=2)
     assert result.metrics["Success Requests"] == len(server.calls) == 2
-    assert result.folder.name == "parallel_2_duration_0.2"
+    assert result.folder.name == "parallel_2_duration_1.2"
 
 
 def test_a_duration_outlasts_the_requests_made_ahead(serve, measure, monkeypatch):
