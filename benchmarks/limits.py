@@ -106,7 +106,7 @@ class Costs:
     def ceiling(self, workload):
         """The score of a workload of known lengths, if every step were full."""
         requests, streams = workload.requests, workload.concurrency
-        common = len(commonprefix([request.ids for request in requests]))
+        common = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
         seconds = self.prompt_s(0, common)
         for request in requests:
             context = len(request.ids) + request.max_tokens / 2
