@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +9,8 @@ from tests.support.models import GPT2, SMOLLM, save_tiny
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not os.environ.get("HEADRACE_TEST_GPU"):  # before anything imports Triton
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+# A shell starts background jobs with Ctrl-C ignored, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
 )
