@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: bench bench-gpu demo test test-gpu lint
 
 demo: .venv/base
-	$(BIN)/headrace chat HuggingFaceTB/SmolLM2-360M-Instruct "Why do rivers meander?"
+	$(BIN)/headrace chat HuggingFaceTB/SmolLM2-360M-Instruct "Write a short poem about a river."
 
 test: lint
 	$(BIN)/pytest -q
