@@ -1,7 +1,6 @@
 """`Engine` in another process. A link is one connection: once it has failed, make another."""
 
 import itertools
-import logging
 import os
 import secrets
 import threading
@@ -16,11 +15,10 @@ from msgspec.structs import replace
 from headrace.cluster import messages, sockets
 from headrace.cluster.messages import Abort, Goodbye, Hello, Ping, Report, Submit, Welcome
 from headrace.cluster.wire import Wire
-from headrace.contract.checks import check_request
+from headrace.contract.checks import check_requests
+from headrace.contract.delivery import hand_over
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
 from headrace.contract.errors import EngineError, InvalidRequestError
-
-logger = logging.getLogger(__name__)
 
 _PING_S = 0.25
 _LEASE_TIMEOUTS = 3  # a worker waits longer for us than we do for it
@@ -154,8 +152,7 @@ class Link:
 
     def _rename(self, requests: Sequence[Request]) -> list[Request]:
         self._check_not_forked()
-        for request in requests:
-            check_request(request, self.describe())
+        check_requests(requests, self.describe())
         return [replace(request, id=next(self._aliases)) for request in requests]
 
     def _send(
@@ -240,12 +237,7 @@ class Link:
                         del self._unfinished[delta.id], self._alias_of[entry.id]
                     delta.id = entry.id
                     by_sink[entry.sink].append(delta)
-        for sink, share in by_sink.items():
-            try:
-                sink(share)
-            except Exception:
-                logger.exception("A reader failed, so its requests are dropped.")
-                self.abort(delta.id for delta in share)
+        hand_over(self, by_sink)
 
 
 def check_unused(requests: Sequence[Request], unfinished: Container[str]) -> None:

@@ -5,7 +5,6 @@ with those tokens, and continue exactly as they would have.
 """
 
 import itertools
-import logging
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,11 +16,10 @@ from headrace.cluster.affinity import prefix_hashes
 from headrace.cluster.link import Link, check_unused
 from headrace.cluster.messages import Prefiller
 from headrace.cluster.roster import Member, Roster
-from headrace.contract.checks import check_request
+from headrace.contract.checks import check_requests
+from headrace.contract.delivery import hand_over
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
 from headrace.contract.errors import EngineError, InvalidRequestError
-
-logger = logging.getLogger(__name__)
 
 LEAST_SPLIT_TOKENS = 48
 _MISS_COST = 2  # of computing a token, beside carrying one in a running request
@@ -83,8 +81,7 @@ class Router:
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         info = self.describe()
-        for request in requests:
-            check_request(request, info)
+        check_requests(requests, info)
         with self._lock:
             check_unused(requests, self._by_id)
             flights = [_Flight(request, sink, next(self._aliases)) for request in requests]
@@ -208,12 +205,7 @@ class Router:
                 for flight in stranded:
                     delta = Delta(flight.request.id, [], finish_reason="error", error=str(error))
                     by_sink[flight.sink].append(delta)
-        for sink, share in by_sink.items():
-            try:
-                sink(share)
-            except Exception:
-                logger.exception("A reader failed, so its requests are dropped.")
-                self.abort(delta.id for delta in share)
+        hand_over(self, by_sink)
 
     def _record(self, flight: _Flight, delta: Delta) -> Delta:
         flight.end_prefill()

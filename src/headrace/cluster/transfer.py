@@ -16,7 +16,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from headrace.cluster.messages import Prefiller
-from headrace.contract.checks import check_request
+from headrace.contract.checks import check_requests
 from headrace.contract.engine import Delta, Engine, Request, Sink
 from headrace.contract.errors import HeadraceError
 from headrace.engine.exchange import Need, PageExchange
@@ -114,8 +114,7 @@ class Importer:
         if not source and not self._queue:  # or short prompts could starve the long ones
             self._engine.submit(requests, sink)
             return
-        for request in requests:
-            check_request(request, self._engine.describe())
+        check_requests(requests, self._engine.describe())
         self._exchange.later(partial(self._add, [_Import(r, sink, source) for r in requests]))
 
     def abort(self, ids: Iterable[str]) -> None:

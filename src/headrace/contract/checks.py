@@ -22,6 +22,13 @@ def check_token_ids(ids: Sequence[int], vocab_size: int, param: str) -> None:
         )
 
 
+def check_requests(requests: Sequence[Request], info: EngineInfo) -> None:
+    passed = None
+    for request in requests:
+        check_request(request, info, passed)
+        passed = request
+
+
 def check_request(request: Request, info: EngineInfo, passed: Request | None = None) -> None:
     """Lists that it shares with `passed`, a request already checked, are not read again."""
     _check_counts(request)

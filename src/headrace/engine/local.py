@@ -12,7 +12,8 @@ from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
 
-from headrace.contract.checks import check_request
+from headrace.contract.checks import check_requests
+from headrace.contract.delivery import hand_over
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
 from headrace.contract.errors import EngineError, InvalidRequestError
 from headrace.engine.exchange import PageExchange
@@ -59,11 +60,11 @@ class LocalEngine:
                 "This engine belongs to the process that this one was forked from. "
                 "Create the LLM after the fork."
             )
+        check_requests(requests, self._info)
         sequences: list[Sequence] = []
-        passed = rules = None
+        rules = None
         for request in requests:
-            check_request(request, self._info, passed)
-            passed, rules = request, Rules(request, self._info, rules)
+            rules = Rules(request, self._info, rules)
             sequences.append(Sequence(request, sink, rules))
         with self._locked():
             if self._failure:
@@ -213,9 +214,4 @@ class LocalEngine:
                     by_sink[sequence.sink].append(delta)
                     if delta.finish_reason:
                         del self._unfinished[delta.id]
-        for sink, deltas in by_sink.items():
-            try:
-                sink(deltas)
-            except Exception:
-                logger.exception("A reader failed, so its requests are dropped.")
-                self.abort(delta.id for delta in deltas)
+        hand_over(self, by_sink)

@@ -80,9 +80,6 @@ class Scheduler:
             self._plan_prompts(prompts[::-1], chunks)
         return chunks
 
-    def prefix_keys(self, sequence: Sequence) -> list[bytes]:
-        return self.cache.prefix_keys(sequence)
-
     def _plan_prompts(self, started: list[Sequence], chunks: list[Chunk]) -> None:
         """Share what streams leave among started and waiting prompts, by rank."""
         room = _Room(self.limits.tokens - len(chunks), self.limits.outputs - len(chunks), math.inf)
