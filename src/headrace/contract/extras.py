@@ -1,0 +1,18 @@
+"""The command that installs an optional package."""
+
+import shlex
+import sys
+from importlib.util import find_spec
+
+FLOORS = {"ray": "2.61", "torch": "2.11", "triton": "3.6"}  # as in pyproject.toml
+
+
+def install_command(*packages: str) -> str:
+    """For this very Python, since the `pip` on the PATH may belong to another.
+
+    It never names `headrace[extra]`: headrace is not on PyPI, where anyone could take that name.
+    """
+    wanted = [f"{name}>={FLOORS[name]}" if name in FLOORS else name for name in packages]
+    if find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *wanted])
