@@ -8,8 +8,8 @@ Each worker is a `headrace serve` pinned to one core, and clients go through `he
 import json
 import os
 import queue
+import re
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,13 +17,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks import servers
 from headrace import LLM, SamplingParams
 from headrace.cluster.address import Address
 from headrace.cluster.link import Link
@@ -37,6 +38,7 @@ from headrace.engine import start_engine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAGE_BYTES = 16 * 30 * 2 * 3 * 64 * 2  # tokens, layers, K and V, heads, head size, bytes
+START_S = 600
 STREAMS, PROMPTS, PROMPT_TOKENS, PROMPT_EVERY_S = 4, 8, 2048, 3.0
 TINY = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 32, "intermediate_size": 32}
 TINY |= {"num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 4096}
@@ -51,40 +53,38 @@ def prompt(tokens: int) -> list[int]:
 class Server(NamedTuple):
     process: subprocess.Popen
     port: int
-    address: Address  # for routers
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    address: Address | None  # for routers
+    log: Path
 
 
 @contextmanager
-def _running(*words: object, core: int | None = None) -> Iterator[Server]:
-    port, address = _free_port(), Address("127.0.0.1", _free_port())
-    command = [sys.executable, "-m", "headrace", *words, "--port", port]
-    if core is not None:
-        pinned = sorted(os.sched_getaffinity(0))[core]
-        command = ["taskset", "-c", pinned, *command, "--zmq-server-port", address.port]
-    with subprocess.Popen([*map(str, command)], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert any("Ready in" in line for line in process.stderr), "the server did not start"
-            yield Server(process, port, address)
-        finally:
-            process.kill()
+def headrace(*words: object, core: int | None = None) -> Iterator[Server]:
+    """Runs `serve` or `connect` on ports that the system picks, so that runs cannot collide."""
+    pin = [] if core is None else ["taskset", "-c", sorted(os.sched_getaffinity(0))[core]]
+    command = [*pin, servers.HEADRACE, *words, "--port", 0]
+    with tempfile.NamedTemporaryFile() as output, servers.process(command, output) as process:
+        log, deadline = Path(output.name), time.monotonic() + START_S
+        while not (ready := re.search(r"Ready in .*:(\d+)\n", text := log.read_text())):
+            if process.poll() is not None or time.monotonic() > deadline:
+                sys.exit(f"headrace did not start:\n{text}")
+            time.sleep(0.05)
+        worker = re.search(r"reach this worker at (\S+)\.\n", text)
+        yield Server(process, int(ready[1]), worker and Address.parse(worker[1]), log)
 
 
 @contextmanager
 def workers(*flags: object, model: object = MODEL) -> Iterator[list[Server]]:
+    words = ["serve", model, *flags, "--zmq-server-port", 0]
     with ExitStack() as stack:
-        yield [stack.enter_context(_running("serve", model, *flags, core=core)) for core in (0, 1)]
+        yield [stack.enter_context(headrace(*words, core=core)) for core in (0, 1)]
 
 
-@contextmanager
-def router(prefill: Sequence[Server], decode: Sequence[Server]) -> Iterator[Server]:
-    flags = [f"--prefill-addr={worker.address}" for worker in prefill]
-    with _running("connect", *flags, *(f"--decode-addr={w.address}" for w in decode)) as server:
-        yield server
+def router(
+    prefill: Sequence[Server], decode: Sequence[Server], *flags: object
+) -> AbstractContextManager[Server]:
+    roles = [f"--prefill-addr={worker.address}" for worker in prefill]
+    roles += [f"--decode-addr={worker.address}" for worker in decode]
+    return headrace("connect", *roles, *flags)
 
 
 def chunks(server: Server, ids: list[int], max_tokens: int) -> Iterator[float]:

@@ -1,0 +1,169 @@
+"""Mixed, seeded traffic on one server or a split pair. Exits with 1 if anything goes wrong.
+
+    python -m benchmarks.soak {server,split} [--minutes 20] [flags for `headrace serve`]
+
+A round is ordinary traffic, then ten times the rate that was served, then a rest. These are faults:
+an unexpected status, a slow 429, a hang, a broken stream, a reply outside its schema, a seeded
+probe whose tokens or logprobs change, a request or page still held at rest, an error in a server's
+log, and memory, descriptors or threads that grow once the cache is full.
+"""
+
+import argparse
+import asyncio
+import hashlib
+import json
+import re
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median
+
+import aiohttp
+
+from benchmarks.cluster import MODEL, Server, headrace, router, workers
+from benchmarks.soak import resources
+from benchmarks.soak.client import HANG_S, Client
+from benchmarks.soak.traffic import CONTEXT, Traffic
+
+SEATS = QUEUE = 16
+CLIENTS = 20  # more than the seats, so that the rate served is all that it can serve
+OVERLOAD = 10
+MIXED_S, OVERLOAD_S = 15.0, 5.0
+MOST_OPEN = 500  # requests, should the server stop answering
+FULL = 0.9  # of the cache's pages
+ENGINE = ["--max-model-len", CONTEXT, "--kv-cache-memory", "96MiB", "--max-num-seqs", SEATS]
+
+
+@contextmanager
+def started(mode: str, model: str, flags: list[str]) -> Iterator[dict[str, Server]]:
+    """By name. Clients talk to the first."""
+    queue = ["--max-queued-requests", QUEUE]
+    if mode == "server":
+        with headrace("serve", model, *ENGINE, *queue, *flags) as server:
+            yield {"server": server}
+        return
+    secret = ["--cluster-secret", secrets.token_hex(16)]
+    with (
+        workers(*ENGINE, *secret, *flags, model=model) as (prefill, decode),
+        router([prefill], [decode], *secret, *queue) as front,
+    ):
+        yield {"router": front, "prefill": prefill, "decode": decode}
+
+
+class Soak:
+    def __init__(self, servers: dict[str, Server], seed: int) -> None:
+        self.servers = servers
+        self.client = Client(next(iter(servers.values())).port)
+        self.traffic = Traffic(self.client, seed)
+        self.totals: dict[str, float] = {}  # the first server's metrics
+        self.rounds: list[dict[str, resources.Use]] = []  # those that ended with a full cache
+
+    async def run(self, seconds: float) -> None:
+        began = time.monotonic()
+        while (elapsed := time.monotonic() - began) < seconds:
+            async with self.client.connected():
+                await self.traffic.probe_all()
+                rate = await self._mixed()
+                await self._overload(OVERLOAD * rate)
+            await self._rest()
+            uses = resources.measure(self.servers)
+            if self.totals["headrace:pages_cached"] > FULL * self.totals["headrace:pages_capacity"]:
+                self.rounds.append(uses)
+            sizes = ", ".join(f"{name} {use.megabytes:.1f} MB" for name, use in uses.items())
+            print(f"{elapsed:5.0f} s: {rate:5.1f} requests/s; {sizes}", flush=True)
+
+    async def _mixed(self) -> float:
+        """Returns the requests that it took in a second."""
+        before, began = self.traffic.sent.total(), time.monotonic()
+
+        async def user() -> None:
+            while time.monotonic() - began < MIXED_S:
+                await self.traffic.send_one()
+
+        await asyncio.gather(*(user() for _ in range(CLIENTS)))
+        return (self.traffic.sent.total() - before) / (time.monotonic() - began)
+
+    async def _overload(self, rate: float) -> None:
+        began, room = time.monotonic(), asyncio.Semaphore(MOST_OPEN)
+        async with asyncio.TaskGroup() as tasks:
+            for number in range(int(rate * OVERLOAD_S)):
+                await asyncio.sleep(began + number / rate - time.monotonic())
+                await room.acquire()
+                task = tasks.create_task(self.traffic.send_one())
+                task.add_done_callback(lambda _: room.release())
+
+    async def _rest(self) -> None:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(HANG_S)) as session:
+            for name, server in reversed(self.servers.items()):
+                if held := await resources.still_held(session, server):
+                    self.client.fault(f"the idle {name} still holds {held}")
+            self.totals = await resources.metrics(session, server)
+
+    def report(self) -> None:
+        client, traffic, totals = self.client, self.traffic, self.totals
+        print(f"\n{traffic.sent.total()} requests: {dict(traffic.sent.most_common())}")
+        print(f"statuses: {dict(sorted(client.statuses.items()))}")
+        print(f"answers: {dict(client.answered)}; {client.validated} fit their schemas")
+        if waits := client.refusals_s:
+            print(f"429 after {median(waits) * 1e3:.0f} ms, at most {max(waits) * 1e3:.0f} ms")
+        else:
+            client.fault("the server was never overloaded")
+        answers = json.dumps(traffic.probe_answers, sort_keys=True).encode()
+        print(f"{traffic.probed} probes; their answers: {hashlib.sha256(answers).hexdigest():.12}")
+        names = ("prompt_tokens", "prefix_cache_hits", "generation_tokens", "num_preemptions")
+        print(", ".join(f"{name} {totals[f'vllm:{name}_total']:.0f}" for name in names))
+        if "router" in self.servers:
+            print(f"pages moved: {(moved := totals['headrace:pages_received_total']):.0f}")
+            if not moved:
+                client.fault("no prompt was split")
+        self._judge_growth()
+
+    def _judge_growth(self) -> None:
+        if len(self.rounds) < resources.LEAST_ROUNDS:
+            self.client.fault(
+                f"growth cannot be judged from {len(self.rounds)} rounds with a full cache. "
+                f"Run for long enough to have {resources.LEAST_ROUNDS}"
+            )
+            return
+        for name, use, growth in resources.growth(self.rounds):
+            parts = zip(use._fields, use, growth, resources.MOST_GROWTH, strict=True)
+            texts = []
+            for unit, amount, more, most in parts:
+                texts.append(f"{amount:.0f} {unit} ({more:+.1f})")
+                if more > most:
+                    self.client.fault(f"{name} grew by {more:.1f} {unit} in a quarter of the run")
+            print(f"{name}: {', '.join(texts)}")
+
+    def read_logs(self) -> None:
+        for name, server in self.servers.items():
+            log = server.log.read_text()
+            if error := re.search("^.*(ERROR|CRITICAL|Traceback|Fatal)", log, re.MULTILINE):
+                self.client.fault(f"the {name} logged:\n{log[error.start() :][:3000]}")
+            if warnings := re.findall(".*WARNING.*", log):
+                print(f"the {name} warned {len(warnings)} times, first: {warnings[0]}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("mode", choices=["server", "split"])
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--model", default=MODEL)
+    options, flags = parser.parse_known_args()
+    with started(options.mode, options.model, flags) as servers:
+        soak = Soak(servers, options.seed)
+        try:
+            asyncio.run(soak.run(60 * options.minutes))
+            soak.report()
+        finally:
+            soak.read_logs()
+    print(f"{len(soak.client.faults)} faults")
+    return bool(soak.client.faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

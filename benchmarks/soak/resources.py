@@ -1,0 +1,67 @@
+"""What the servers hold while no request is running, and whether that stays flat."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
+from typing import NamedTuple
+
+import aiohttp
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.cluster import Server
+
+LEAST_ROUNDS = 8  # with a full cache, for a verdict
+_SETTLE_S = 10.0
+_HELD = ("vllm:num_requests_running", "vllm:num_requests_waiting", "headrace:pages_used")
+
+
+class Use(NamedTuple):
+    megabytes: float  # resident, and not backed by a file
+    descriptors: float
+    threads: float
+
+
+# From the run's third quarter to its last. The first half is left for bounded caches to fill.
+MOST_GROWTH = Use(megabytes=4, descriptors=1, threads=1)
+
+
+async def metrics(session: aiohttp.ClientSession, server: Server) -> dict[str, float]:
+    async with session.get(f"http://127.0.0.1:{server.port}/metrics") as reply:
+        reply.raise_for_status()
+        families = text_string_to_metric_families(await reply.text())
+    return {sample.name: sample.value for family in families for sample in family.samples}
+
+
+async def still_held(session: aiohttp.ClientSession, server: Server) -> dict[str, float]:
+    """The requests and pages that a server has not let go of, once it has had time to."""
+    deadline = time.monotonic() + _SETTLE_S
+    while True:
+        values = await metrics(session, server)
+        held = {name: values[name] for name in _HELD if values[name]}
+        if not held or time.monotonic() > deadline:
+            return held
+        await asyncio.sleep(0.1)
+
+
+def measure(servers: Mapping[str, Server]) -> dict[str, Use]:
+    uses = {}
+    for name, server in servers.items():
+        parent = psutil.Process(server.process.pid)
+        for process in (parent, *parent.children(recursive=True)):
+            memory = process.memory_info()
+            use = Use((memory.rss - memory.shared) / 1e6, process.num_fds(), process.num_threads())
+            uses[name if process is parent else f"{name}'s engine"] = use
+    return uses
+
+
+def growth(rounds: Sequence[Mapping[str, Use]]) -> Iterator[tuple[str, Use, Use]]:
+    """Each process's median use in the last quarter, and how far it is above the quarter before."""
+    quarter = len(rounds) // 4
+    for name in rounds[-1]:
+        before, after = (
+            Use(*map(median, zip(*(uses[name] for uses in part), strict=True)))
+            for part in (rounds[-2 * quarter : -quarter], rounds[-quarter:])
+        )
+        yield name, after, Use(*(new - old for new, old in zip(after, before, strict=True)))
