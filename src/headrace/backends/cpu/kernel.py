@@ -1,21 +1,16 @@
-"""Declaring kernels, and compiling each once per machine."""
+"""Declaring kernels, and compiling each on first use."""
 
 import ctypes
-import hashlib
 import inspect
-import logging
-import tempfile
 import threading
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
 from typing import Annotated, Any, TypeAlias, get_args
 
 import numba
-import platformdirs
 from numba import types
+from numba.core.ccallback import CFunc
 
-logger = logging.getLogger(__name__)
+from headrace.backends.cpu.kernel_cache import cache_for
 
 # The pointers that a kernel may take, beside `int` and `float`.
 F32: TypeAlias = Annotated[Any, "float32"]
@@ -32,23 +27,6 @@ _compiling = threading.Lock()
 inlined: Callable[[Callable[..., Any]], Any] = numba.njit(
     forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS
 )
-
-
-@cache
-def _cache_folder() -> Path:
-    """Numba notices edits only to a kernel's own file, so the folder is named after them all."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    folder = platformdirs.user_cache_path("headrace") / "kernels"
-    folder /= hashlib.sha256(sources).hexdigest()[:16]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        logger.warning("Cannot cache kernels (%s). Set XDG_CACHE_HOME to start faster.", error)
-        return Path(tempfile.mkdtemp(prefix="headrace-kernels-"))
-    if not any(folder.iterdir()):
-        logger.warning("Compiling CPU kernels. This happens once on each machine.")
-    return folder
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -74,12 +52,12 @@ class Kernel:
     def address(self) -> int:
         with _compiling:
             if self._compiled is None:
-                usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_folder())
-                try:
-                    compiler = numba.cfunc(self.signature, cache=True, **_OPTIONS)
-                    self._compiled = compiler(self.function)
-                finally:
-                    numba.config.CACHE_DIR = usual
+                # What `numba.cfunc` does, with our own cache.
+                signature = (self.signature.args, self.signature.return_type)
+                compiled = CFunc(self.function, signature, locals={}, options=_OPTIONS)
+                compiled._cache = cache_for(self.function)
+                compiled.compile()
+                self._compiled = compiled
         return int(self._compiled.address)
 
     def from_python(self) -> Callable[..., None]:
