@@ -1,0 +1,79 @@
+"""The CPU kernels, compiled for other instruction sets than this machine's."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+
+from tests.backends.other_cpu import tiny_logits
+
+_AVX2 = "avx avx2 fma f16c"
+_AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
+# Each takes a path of its own through the kernels. Intel's prefer vectors of 256 bits.
+X86 = {
+    "AVX2": ("haswell", _AVX2),
+    "AVX-VNNI": ("haswell", f"{_AVX2} avxvnni"),
+    "AVX-512": ("skylake-avx512", _AVX512),
+    "AVX-512 VNNI": ("cascadelake", f"{_AVX512} avx512vnni"),
+}
+
+pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="links code for Linux")
+x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 code")
+
+
+def python_on(cpu, features, *arguments):
+    flags = ",".join(f"+{name}" for name in features.split())
+    done = subprocess.run(
+        [sys.executable, "-m", *map(str, arguments)],
+        env=os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": flags},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def logits_on(cpu, features, folder):
+    python_on(cpu, features, "tests.backends.other_cpu", "run", folder / "logits.npy")
+    return np.load(folder / "logits.npy")
+
+
+def assert_compiles(cpu, features, triple):
+    used, *kernels = python_on(cpu, features, "tests.backends.other_cpu", "compile", triple).split()
+    assert used == triple
+    assert {"_lead", "multiply_16", "multiply_8", "multiply_4"} <= set(kernels)
+
+
+@pytest.fixture(scope="module")
+def own_logits():
+    return tiny_logits()
+
+
+@x86_only
+def test_plain_x86_64_passes_the_op_tests():
+    files = ["tests/backends/test_ops.py", "tests/backends/test_sampling.py"]
+    python_on("generic", "", "pytest", "-q", "-p", "no:cacheprovider", "-k", "not cuda", *files)
+
+
+@x86_only
+def test_plain_x86_64_differs_only_by_rounding(own_logits, tmp_path):
+    """It has no fused multiply-add."""
+    np.testing.assert_allclose(logits_on("generic", "", tmp_path), own_logits, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(("cpu", "features"), X86.values(), ids=X86)
+def test_x86_64_gives_the_same_bits_or_at_least_compiles(cpu, features, own_logits, tmp_path):
+    if all(map(llvm.get_host_cpu_features().get, features.split())):
+        np.testing.assert_array_equal(logits_on(cpu, features, tmp_path), own_logits)
+    else:
+        assert_compiles(cpu, features, "x86_64-unknown-linux-gnu")
+
+
+def test_every_kernel_compiles_for_aarch64():
+    assert_compiles("neoverse-n1", "", "aarch64-unknown-linux-gnu")
