@@ -3,8 +3,11 @@
 import ctypes
 import logging
 
+from packaging.version import Version
+
 from headrace.backends.backend import Backend
 from headrace.contract.errors import SettingsError
+from headrace.contract.extras import FLOORS, install_command
 from headrace.contract.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -57,11 +60,18 @@ def count_gpus() -> int:
 
 def _obstacle() -> str | None:
     """Why the CUDA backend cannot run, and the remedy."""
+    remedy = f"Run `{install_command('torch', 'triton')}`."
     try:
         import torch
         import triton
-    except ImportError as error:
-        return f"{error.name} is missing. Run `pip install 'headrace[cuda]'`."
+    except ModuleNotFoundError as error:
+        return f"{error.name} is missing. {remedy}"
+    except (ImportError, OSError) as error:
+        return f"PyTorch or Triton is installed and cannot be loaded ({error}). Install it again."
+    for package in (torch, triton):
+        name, version = package.__name__, package.__version__
+        if Version(version).release < Version(FLOORS[name]).release:
+            return f"{name} {version} is too old. {remedy}"
     if triton.knobs.runtime.interpret:
         return None
     if not torch.cuda.is_available():

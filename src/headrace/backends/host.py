@@ -1,7 +1,8 @@
-"""The cores and memory that this process may use, within its cgroup."""
+"""The cores and memory that this process may use, within its cgroup and its own limits."""
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,4 +53,7 @@ def free_memory_bytes() -> int:
             held = sum(int(usage.get(k, 0)) for k in ("anon", "total_rss"))
             held += int(usage.get("total_shmem") or usage.get("shmem", "0"))
             free = min(free, int(limit[0]) - held)
+    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)  # `ulimit -v`, as batch systems set it
+    if addresses != resource.RLIM_INFINITY:
+        free = min(free, addresses - psutil.Process().memory_info().vms)
     return max(free, 0)
