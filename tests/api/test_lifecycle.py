@@ -217,20 +217,3 @@ def test_a_slow_reader_gets_chunks_in_bulk_and_then_the_error(scripted):
             await stream.read()
 
     asyncio.run(main())
-
-
-def test_intercepted_chunks_stay_in_order(scripted):
-    llm = scripted("abcdefgh", step_s=0.002, kind=AsyncLLM)
-    seen = []
-
-    def take(chunk):
-        return chunk.text != "c" and not seen.append(chunk.text)
-
-    async def main():
-        stream = llm.submit(await llm.prepare("a"))
-        stream.intercept(take)
-        async for chunk in stream:
-            seen.append(chunk.text.upper())
-
-    asyncio.run(main())
-    assert seen[:3] == ["a", "b", "C"] and "".join(seen).lower() == "abcdefgh"

@@ -10,7 +10,7 @@ from tests.server.support import BODIES, CITY, HI, WEATHER
 ROUTES = {
     "/v1/completions": completions._Body,
     "/v1/chat/completions": chat._Body,
-    "/v1/responses": responses._Body,
+    "/v1/responses": responses.ResponseFields,
     "/v1/messages": messages._Body,
     "/v1/messages/count_tokens": messages._Body,
     "/v2/models/ensemble/generate": triton._Body,

@@ -14,8 +14,8 @@ from functools import cached_property
 from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.server.http import HttpServer
+from headrace.server.listener import bind
 from headrace.server.options import ServerOptions
-from headrace.server.run import bind
 from tests.support.engines import wait_until
 from tests.support.templates import tool
 

@@ -11,8 +11,8 @@ from headrace.contract.errors import SettingsError
 from headrace.server import body as bodies
 from headrace.server.app import ROUTES
 from headrace.server.connection import MAX_HEAD_BYTES, MAX_PIPELINED
+from headrace.server.listener import bind
 from headrace.server.options import ServerOptions
-from headrace.server.run import bind
 from tests.server.support import BODIES, Client, Reply
 from tests.support.scripted import ScriptedEngine
 

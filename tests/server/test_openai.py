@@ -297,3 +297,55 @@ def test_truncating_a_huge_prompt(server, side, kept):
     asked = {"truncate_prompt_tokens": 5, "truncation_side": side, "max_tokens": 0, "echo": True}
     reply = server.ok(TEXT, prompt="ABC" + "a" * 8_000_000 + "xyz", **asked)
     assert reply["choices"][0]["text"] == kept
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "param"),
+    [
+        ("/v1/responses", {"reasoning": {"mode": "pro"}}, "reasoning.mode"),
+        ("/v1/responses", {"reasoning": {"context": "all_turns"}}, "reasoning.context"),
+        ("/v1/responses", {"text": {"verbosity": "low"}}, "text.verbosity"),
+        (CHAT, {"stream_options": {"include_usage": 5}}, "stream_options"),
+    ],
+)
+def test_a_field_inside_another_is_refused_by_name(server, path, fields, param):
+    assert server.ask(path, BODIES[path] | fields).json["error"]["param"] == param
+
+
+def test_an_unknown_field_inside_another_is_logged(server, caplog):
+    server.ok(
+        CHAT, messages=HI, stream_options={"include_usag": True, "include_obfuscation": False}
+    )
+    [line] = caplog.messages
+    assert "stream_options.include_usag" in line
+
+
+def test_allowed_tools_narrow_the_choice(server):
+    flat = [{"type": "function", "name": name} for name in ("weather", "other")]
+    chat = [WEATHER, templates.tool("other")]
+
+    def allowing(tool):
+        return {"type": "allowed_tools", "mode": "required", "tools": [tool]}
+
+    nested = {"type": "allowed_tools", "allowed_tools": allowing(chat[0])}
+    server.ok(CHAT, messages=HI, tools=chat, tool_choice=nested)
+    server.ok("/v1/responses", input="Hi", tools=flat, tool_choice=allowing(flat[0]))
+    for request in server.engine.requests:
+        assert "weather" in request.grammar and "other" not in request.grammar
+    missing = server.ask(CHAT, {"messages": HI, "tools": chat[1:], "tool_choice": nested})
+    assert missing.json["error"]["param"] == "tool_choice"
+
+
+def test_the_sdk_assembles_choices_that_begin_in_any_order(serve):
+    engine = ScriptedEngine(lambda request: f"é{request.choice}", max_num_seqs=1)
+    submit = engine.submit
+    engine.submit = lambda requests, sink: submit(requests[::-1], sink)
+    server = serve(engine)
+    asked = {"model": M, "messages": HI, "n": 3, "logprobs": True}
+    with server.openai.chat.completions.stream(**asked) as stream:
+        choices = stream.get_final_completion().choices
+    assert [(c.message.role, c.message.content, len(c.logprobs.content)) for c in choices] == [
+        ("assistant", f"é{index}", 4) for index in range(3)
+    ]
+    events = server.ok(CHAT, **asked, prompt_logprobs=0, stream=True)
+    assert sum("prompt_logprobs" in event for event in events) == 1

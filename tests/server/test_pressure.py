@@ -1,7 +1,10 @@
 """Full queues, clients that leave or dawdle, and engines that fail."""
 
 import asyncio
+import contextlib
+import json
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -53,6 +56,32 @@ def test_a_disconnect_aborts_the_work(server, path, stream, caplog):
     wait_until(lambda: engine.aborted == [engine.requests[0].id])
     assert server.metric("vllm:request_success_total", finished_reason="abort") == aborts + 1
     assert not caplog.records
+
+
+@pytest.mark.parametrize("padding", [0, 200_000])
+def test_pipelined_requests_are_answered_and_a_disconnect_aborts_them(server, padding, caplog):
+    def request(max_tokens):
+        data = json.dumps({"prompt": "a", "max_tokens": max_tokens, "user": " " * padding}).encode()
+        return b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data)
+
+    engine = server.engine
+    engine.script, engine.step_s = LONG, 0.02
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(request(1) + request(4000))
+        wait_until(lambda: len(engine.requests) == 2)
+        assert connection.recv(1 << 16).startswith(b"HTTP/1.1 200")
+        connection.sendall(request(4000) * 2)
+    wait_until(lambda: engine.aborted == [engine.requests[1].id], 10)
+    assert (len(engine.requests), caplog.records) == (2, [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has the timeout.")
+def test_a_client_that_never_reads_is_cut_off(serve, monkeypatch):
+    monkeypatch.setattr("headrace.server.listener.UNREAD_TIMEOUT_S", 1)
+    settings = EngineSettings(model="scripted", served_model_name="m" * 100_000)
+    server = serve(ScriptedEngine(LONG, step_s=0.02), settings)
+    with contextlib.closing(server.send(TEXT, BODIES[TEXT] | {"stream": True})):
+        wait_until(lambda: server.engine.aborted, 30)
 
 
 def test_a_disconnect_gives_up_a_place_in_the_queue(serve):

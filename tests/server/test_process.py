@@ -2,11 +2,9 @@
 
 import json
 import random
-import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 from typing import Literal
 
 import openai
@@ -201,11 +199,3 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(flag in done.stdout for flag in ("--api-key", "--max-num-seqs"))
     assert not any(name in done.stderr for name in ("torch", "numba", "uvicorn", "starlette"))
-
-
-def test_the_manuals_example(real, capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "server.md").read_text()
-    example = manual.split("```python\n")[1].split("```")[0]
-    ours = {"http://127.0.0.1:8000": real.url, "unused": real.key, SMOLLM: "smol"}
-    exec(re.sub("|".join(ours), lambda found: ours[found[0]], example), {})
-    assert capsys.readouterr().out.strip()

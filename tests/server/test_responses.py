@@ -1,11 +1,13 @@
 """The Responses API, through OpenAI's SDK."""
 
+from itertools import groupby
+
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
-from tests.server.support import CITY, call
+from tests.server.support import CITY, HI, call
 
 PATH = "/v1/responses"
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
@@ -25,12 +27,48 @@ def test_events_come_in_order_and_satisfy_the_sdks_types(server):
     arguments = "function_call_arguments.delta function_call_arguments.done"
     items = (part("reasoning_text"), part("output_text"), arguments)
     middle = " ".join(f"output_item.added {item} output_item.done" for item in items)
-    names = [event.type.removeprefix("response.") for event in events]
+    names = [name for name, _ in groupby(event.type.removeprefix("response.") for event in events)]
     assert names == f"created in_progress {middle} completed".split()
     assert [event.sequence_number for event in events] == [*range(len(events))]
     plain = Response.model_validate(server.ok(PATH, **asked))
     assert plain.usage == events[-1].response.usage
-    assert len(plain.output[1].content[0].logprobs) == plain.usage.output_tokens
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_text_is_an_item_with_its_own_logprobs_and_all_return_as_one_turn(server, stream):
+    server.engine.script = f"<think>hm</think>\n\nAé{call('Oslo')}Bye"
+    server.engine.tokens_per_step = 999
+    reply = server.ok(PATH, input="Hi", tools=[WEATHER], top_logprobs=1, stream=stream)
+    output = (reply[-1]["response"] if stream else reply)["output"]
+    assert [item["type"] for item in output] == ["reasoning", "message", "function_call", "message"]
+    for item, text in zip(output[1::2], ("Aé", "Bye"), strict=True):
+        [part] = item["content"]
+        spelled = bytes(byte for token in part["logprobs"] for byte in token["bytes"])
+        assert part["text"] == spelled.decode() == text
+    server.ok(PATH, input=[*HI, *output], tools=[WEATHER])
+    assert f"assistant\nAé\nBye{call('Oslo')}<|im_end|>" in server.prompt()
+
+
+def test_a_function_in_a_namespace_as_codex_sends_it(server, caplog):
+    server.engine.script = call("Oslo").replace("weather", "sky.weather")
+    asked = {
+        "tools": [{"type": "namespace", "name": "sky", "description": "Up", "tools": [WEATHER]}],
+        "reasoning": {"summary": "auto"},
+        "include": ["reasoning.encrypted_content"],
+        "client_metadata": {"turn_id": "1"},
+        "store": False,
+    }
+    [made] = Response.model_validate(server.ok(PATH, input="Hi", **asked)).output
+    assert (made.namespace, made.name) == ("sky", "weather")
+    assert '{"name": "sky.weather", "description": "Up"' in server.prompt()
+    server.openai.responses.create(model="scripted", input=[*HI, made], extra_body=asked)
+    assert server.engine.script in server.prompt()
+    assert not caplog.messages
+
+
+def test_prewarming_only_reads_the_prompt(server):
+    reply = server.ok(PATH, input="Hi", prompt_cache_options={"prewarm": True})
+    assert (reply["status"], reply["usage"]["output_tokens"]) == ("completed", 0)
 
 
 def test_a_tool_loop_sends_its_output_back(server):

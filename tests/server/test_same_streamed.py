@@ -47,26 +47,27 @@ def choices(replies):
 
 
 def messages(replies):
-    kinds = {"thinking": "", "text": "", "name": ""}
-    for reply in replies:
-        for block in reply.get("content", [reply.get("content_block") or reply.get("delta", {})]):
-            kinds = {kind: text + block.get(kind, "") for kind, text in kinds.items()}
+    blocks = [*replies[0].get("content", ())]
+    for event in replies[1:]:
+        if event["type"] == "content_block_start":
+            blocks.append(event["content_block"])
+        elif event["type"] == "content_block_delta":
+            merge(blocks[event["index"]], event["delta"])
     last = replies[-2:][0]
     stop = last.get("delta", last)
-    return kinds, stop["stop_reason"], stop["stop_sequence"], last["usage"]
+    said = [[block.get(key) for key in ("thinking", "text", "name")] for block in blocks]
+    return said, stop["stop_reason"], stop["stop_sequence"], last["usage"]
 
 
 def responses(replies):
-    kinds, whole = defaultdict(str), replies[-1].get("response", replies[-1])
-    if len(replies) > 1:
-        for event in (event for event in replies if "delta" in event):
-            kinds[event["type"].split(".")[1]] += event["delta"]
-    else:
-        for item in whole["output"]:
-            kinds["function_call_arguments"] += item.get("arguments", "")
-            for part in item.get("content", ()):
-                kinds[part["type"]] += part["text"]
-    return {kind: text for kind, text in kinds.items() if text}, whole["status"], whole["usage"]
+    whole = replies[-1].get("response", replies[-1])
+    items = [item | {"id": None, "call_id": None} for item in whole["output"]]
+    for index, item in enumerate(items if len(replies) > 1 else ()):
+        deltas = [e for e in replies if "delta" in e and e["output_index"] == index]
+        [part] = item.get("content") or [{"text": item["arguments"]}]
+        assert "".join(event["delta"] for event in deltas) == part["text"]
+        assert [t for e in deltas for t in e.get("logprobs", ())] == part.get("logprobs", [])
+    return items, whole["status"], whole["usage"]
 
 
 def triton(replies):
@@ -95,7 +96,7 @@ CASES = {
     ),
     "/v1/responses": (
         responses,
-        {"input": "Hi", "tools": [{"type": "function", "name": "weather"}]},
+        {"input": "Hi", "tools": [{"type": "function", "name": "weather"}], "top_logprobs": 1},
     ),
     "/v2/models/ensemble/generate_stream": (triton, {"text_input": "Hi"}),
     "/generate": (sglang, {"text": "Hi", "return_logprob": True, "logprob_start_len": 0}),

@@ -78,8 +78,9 @@ class AsyncLLM(BaseLLM):
         light = not options.get("tools") and _is_light(list(arguments))
         return work() if light else await asyncio.to_thread(work)
 
-    def submit(self, jobs: Sequence[Job]) -> AsyncStream:
-        return self.frontend.submit_async(jobs)
+    def submit(self, jobs: Sequence[Job], by_token: bool = False) -> AsyncStream:
+        """`by_token` gives each token a chunk, which keeps text and tool calls in their order."""
+        return AsyncStream(self.frontend.dispatcher(), jobs, self.frontend, by_token)
 
     def unfinished(self) -> int:
         """How many of this event loop's choices are running or waiting to."""

@@ -2,8 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
+
+from msgspec.structs import replace
 
 from headrace.api.batch import Batch, Joiner
 from headrace.api.job import Job
@@ -16,18 +18,20 @@ from headrace.contract.errors import EngineError
 class _Inbox:
     """Where a stream's chunks wait. The dispatcher holds this, so the stream can be dropped."""
 
-    __slots__ = ("batch", "ready", "take", "waiter", "watch")
+    __slots__ = ("batch", "by_token", "ready", "take", "waiter", "watch")
 
-    def __init__(self, batch: Batch, ready: deque[Chunk]) -> None:
-        self.batch, self.ready = batch, ready
-        self.take: Callable[[Chunk], bool] | None = None
+    def __init__(self, batch: Batch, ready: deque[Chunk], by_token: bool) -> None:
+        self.batch, self.ready, self.by_token = batch, ready, by_token
+        self.take: Callable[[Chunk], None] | None = None  # saves waking a task for each chunk
         self.watch: Callable[[Chunk], None] | None = None
         self.waiter: asyncio.Future[None] | None = None
 
     def deliver(self, chunk: Chunk) -> None:
-        if self.take is None or self.ready or chunk.finish_reason or not self.take(chunk):
+        if self.take is None or self.ready or chunk.finish_reason:
             self.ready.append(chunk)
             self.wake()
+        else:
+            self.take(chunk)
 
     def wake(self) -> None:
         waiter, self.waiter = self.waiter, None
@@ -69,7 +73,9 @@ class Dispatcher:
                 self.drop(inbox.batch)
                 continue
             try:
-                if (chunk := inbox.batch.advance(delta)) is not None:
+                for piece in _by_token(delta) if inbox.by_token else (delta,):
+                    if (chunk := inbox.batch.advance(piece)) is None:
+                        break
                     if chunk.finish_reason:
                         del inboxes[delta.id]
                     if inbox.watch is not None:
@@ -79,13 +85,28 @@ class Dispatcher:
                 inbox.deliver(Chunk(0, 0, "", [], 0, 0, finish_reason="error", error=error))
 
 
+def _by_token(delta: Delta) -> Iterator[Delta]:
+    if len(delta.token_ids) <= 1:
+        yield delta
+        return
+    for count, token in enumerate(delta.token_ids, 1):
+        yield replace(
+            delta,
+            token_ids=[token],
+            logprobs=delta.logprobs and [delta.logprobs[count - 1]],
+            finish_reason=delta.finish_reason if count == len(delta.token_ids) else None,
+        )
+
+
 class AsyncStream(BaseStream):
     """An async iterator of chunks. Stop strings take effect even while nobody reads."""
 
-    def __init__(self, dispatcher: Dispatcher, jobs: Sequence[Job], owner: object = None) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, jobs: Sequence[Job], owner: object, by_token: bool
+    ) -> None:
         super().__init__(dispatcher.engine, jobs, owner)
         self._dispatcher = dispatcher
-        self._inbox = _Inbox(self.batch, self._ready)
+        self._inbox = _Inbox(self.batch, self._ready, by_token)
         self.batch.submit(dispatcher.sink)
         dispatcher.inboxes.update(dict.fromkeys(self.batch.unfinished, self._inbox))
 
@@ -108,14 +129,6 @@ class AsyncStream(BaseStream):
             chunks.append(self._ready.popleft())
         return chunks
 
-    def intercept(self, take: Callable[[Chunk], bool] | None) -> None:
-        """Offer chunks to `take` as they arrive, which saves waking a task for each.
-
-        Those that it returns False for are read as usual, and so are the last of each choice and
-        any that would overtake an unread one.
-        """
-        self._inbox.take = take
-
     def watch(self, watch: Callable[[Chunk], None]) -> None:
         """Show `watch` every chunk as it arrives, errors too, however and whenever it is read."""
         self._inbox.watch = watch
@@ -124,13 +137,8 @@ class AsyncStream(BaseStream):
         """Wait for whole results, in place of iterating."""
         self._require_whole()
         joiner = Joiner(self.batch)
-
-        def keep(chunk: Chunk) -> bool:
-            joiner.add((chunk,))
-            return True
-
         with self:
-            self.intercept(keep)
+            self._inbox.take = lambda chunk: joiner.add((chunk,))
             while self._ready or self.batch.unfinished:
                 if not self._ready:
                     await self._next_delivery()

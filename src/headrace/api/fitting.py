@@ -15,8 +15,8 @@ def encode_within(encode: Callable[[str], list[int]], text: str, context_tokens:
     while chars < len(text):
         if (count := len(encode(text[:chars]))) > 2 * context_tokens:
             raise ContextLengthError(
-                f"The prompt has {len(text)} characters, and the first {chars} alone make {count} "
-                f"tokens, in a context of {context_tokens}. Shorten it.",
+                f"The prompt is too long: of its {len(text)} characters, the first {chars} alone "
+                f"make {count} tokens, in a context of {context_tokens}. Shorten it.",
                 "prompt",
             )
         chars *= 4

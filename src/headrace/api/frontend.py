@@ -4,12 +4,9 @@ import itertools
 import random
 import secrets
 import weakref
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 
-from headrace.api.job import Job
 from headrace.api.resolve import default_params
-from headrace.api.stream import Stream
 from headrace.contract.engine import Engine
 from headrace.contract.errors import InvalidRequestError
 from headrace.contract.settings import EngineSettings
@@ -20,7 +17,7 @@ from headrace.text.tools import tool_format
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from headrace.api.async_stream import AsyncStream, Dispatcher
+    from headrace.api.async_stream import Dispatcher
 
 
 class Frontend:
@@ -57,16 +54,6 @@ class Frontend:
                 param,
             )
         return self.tokenizer
-
-    def submit(self, jobs: Sequence[Job]) -> Stream:
-        """Queue all the jobs, or raise and queue none. A job is submitted only once."""
-        return Stream(self.engine, jobs, owner=self)
-
-    def submit_async(self, jobs: Sequence[Job]) -> "AsyncStream":
-        """The same, for reading on the running event loop."""
-        from headrace.api.async_stream import AsyncStream
-
-        return AsyncStream(self.dispatcher(), jobs, owner=self)
 
     def dispatcher(self) -> "Dispatcher":
         """The running event loop's."""

@@ -42,7 +42,7 @@ class LLM(BaseLLM):
         self, prompts: Prompts, sampling_params: Params = None, **options: Unpack[Options]
     ) -> Stream:
         """`generate`, as chunks."""
-        return self.frontend.submit(prepare(self.frontend, prompts, sampling_params, **options))
+        return self._submit(prepare(self.frontend, prompts, sampling_params, **options))
 
     def stream_chat(
         self,
@@ -52,12 +52,15 @@ class LLM(BaseLLM):
         **options: Unpack[ChatOptions],
     ) -> Stream:
         """`chat`, as chunks."""
-        return self.frontend.submit(
+        return self._submit(
             prepare_chat(self.frontend, messages, sampling_params, chat_template_kwargs, **options)
         )
 
+    def _submit(self, jobs: list[Job]) -> Stream:
+        return Stream(self.frontend.engine, jobs, self.frontend)
+
     def _run(self, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
-        with self.frontend.submit(jobs) as stream:
+        with self._submit(jobs) as stream:
             if not use_tqdm or not jobs:
                 return stream.results()
             from headrace.api.progress import progress_bar  # imports tqdm while the engine works

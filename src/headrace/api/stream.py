@@ -66,7 +66,7 @@ class BaseStream:
 class Stream(BaseStream):
     """An iterator of chunks. Choices interleave, and each ends with a `finish_reason`."""
 
-    def __init__(self, engine: Engine, jobs: Sequence[Job], owner: object = None) -> None:
+    def __init__(self, engine: Engine, jobs: Sequence[Job], owner: object) -> None:
         self._steps: SimpleQueue[list[Delta]] = SimpleQueue()
         super().__init__(engine, jobs, owner)
         self.batch.submit(partial(_hand_over, self.batch, self._steps))

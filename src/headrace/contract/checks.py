@@ -99,10 +99,11 @@ def _check_sampling(sampling: Sampling) -> None:
 def _check_fits(request: Request, context_tokens: int) -> None:
     answer_tokens = max(request.min_tokens, request.generated + 1) if request.max_tokens else 0
     if request.prompt_length + answer_tokens > context_tokens:
-        wanted = f"for {answer_tokens} tokens of output" if answer_tokens > 1 else "to answer"
+        # Agents look for the words up to "maximum", and then shorten their conversation.
         raise ContextLengthError(
-            f"The prompt has {request.prompt_length} tokens, which leaves no room {wanted} in a "
-            f"context of {context_tokens}. Shorten it, or raise max_model_len if the model and "
-            "kv_cache_memory allow.",
+            f"The prompt is too long: {request.prompt_length} tokens > "
+            f"{max(context_tokens - answer_tokens, 0)} maximum, in a context of {context_tokens} "
+            f"with at least {answer_tokens} kept for the answer. Shorten it, or raise "
+            "max_model_len if the model and kv_cache_memory allow.",
             "prompt",
         )

@@ -33,12 +33,12 @@ def create_app(service: Service) -> ASGIApp:
             pass
         except Exception as raised:
             error = as_http_error(raised)
-            headers = error.headers | {"x-request-id": call.id}
+            headers = error.headers | call.id_headers
             await json_reply(error.body(scope["path"]), error.status, headers)(scope, receive, send)
         finally:
             del scope["call"]  # a cycle, which would keep the body until the collector ran
 
     if origins := service.options.allowed_origins:
-        exposed = ["retry-after", "x-request-id"]
+        exposed = ["retry-after", "x-request-id", "request-id"]
         return CORSMiddleware(app, origins, ["GET", "POST"], ["*"], expose_headers=exposed)
     return app

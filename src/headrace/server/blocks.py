@@ -11,7 +11,7 @@ from headrace.api.job import Job
 from headrace.api.results import Chunk, Usage
 from headrace.server.call import Call
 from headrace.server.errors import HttpError
-from headrace.server.replies import json_reply, named_frame
+from headrace.server.replies import event_reply, json_reply, named_frame
 from headrace.text.tool_parser import ToolCallDelta
 
 Kind = Literal["thinking", "text", "call"]
@@ -29,13 +29,18 @@ class Block(Struct):
 
 
 class BlockWriter(ABC):
-    """Subclasses `emit` events as blocks open, grow and close. A plain reply is the end result."""
+    """Subclasses `emit` events as blocks open, grow and close. A plain reply is the end result.
 
-    def __init__(self, call: Call, jobs: Sequence[Job], show_thinking: bool) -> None:
+    Replies are read a token at a time, so the blocks do not depend on how the engine grouped them.
+    """
+
+    def __init__(
+        self, call: Call, jobs: Sequence[Job], streamed: bool, show_thinking: bool
+    ) -> None:
         self.call, self.jobs = call, jobs
         self.blocks: list[Block] = []
         self.last: Chunk | None = None
-        self._show_thinking = show_thinking
+        self._streamed, self._show_thinking = streamed, show_thinking
         self._events: list[dict[str, Any]] = []
 
     @abstractmethod
@@ -55,22 +60,20 @@ class BlockWriter(ABC):
         """The whole reply."""
 
     def emit(self, type: str, **fields: Any) -> None:
-        self._events.append({"type": type, **fields})
+        if self._streamed:
+            self._events.append({"type": type, **fields})
 
     def take_frames(self) -> bytes:
         events, self._events = self._events, []
         return b"".join(map(named_frame, events))
 
-    async def reply(self, streamed: bool) -> Response:
-        if streamed:
-            return await self.call.stream(self.jobs, self)
-        [result] = await self.call.results(self.jobs)
-
-        def render() -> Response:
-            self.read(*result.as_chunks())
-            return json_reply(self._end(result.usage))
-
-        return await self.call.render(render, self.jobs)
+    async def reply(self) -> Response:
+        stream = self.call.submit(self.jobs, by_token=True)
+        if self._streamed:
+            return await event_reply(stream, self)
+        async for chunk in stream:
+            self.read(chunk)
+        return json_reply(self._end(stream.usage))
 
     def write(self, chunk: Chunk) -> bytes:
         self.read(chunk)

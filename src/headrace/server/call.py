@@ -3,22 +3,19 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
 from headrace.api.async_llm import AsyncLLM
 from headrace.api.async_stream import AsyncStream
 from headrace.api.job import Job
 from headrace.api.results import RequestOutput
 from headrace.contract.errors import InvalidRequestError
-from headrace.server.body import F, T, decode_object, read_fields, receive_body
+from headrace.server.body import decode_object
+from headrace.server.fields import F, T, read_fields
 from headrace.server.metrics import Stopwatch
-from headrace.server.replies import EventStream, EventWriter
 from headrace.server.service import Service
 
 MAX_SEQUENCES = 4096  # of one request: its prompts times its choices
@@ -41,6 +38,11 @@ class Call:
     @property
     def llm(self) -> AsyncLLM:
         return self.service.llm
+
+    @property
+    def id_headers(self) -> dict[str, str]:
+        """OpenAI's clients read the first, and Anthropic's the second."""
+        return {"x-request-id": self.id, "request-id": self.id}
 
     def take_id(self, param: str, given: str | None) -> None:
         """Go by the caller's own id, if there is one."""
@@ -72,7 +74,7 @@ class Call:
             )
         self.service.check_room()
 
-    def submit(self, jobs: Sequence[Job]) -> AsyncStream:
+    def submit(self, jobs: Sequence[Job], by_token: bool = False) -> AsyncStream:
         self.admit(sum(len(job.requests) for job in jobs))
         if (count := sum(map(_prompt_logprobs, jobs))) > MAX_PROMPT_LOGPROBS:
             raise InvalidRequestError(
@@ -80,7 +82,7 @@ class Call:
                 f"{MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, choices or alternatives.",
                 "logprobs",
             )
-        self._streams.append(stream := self.llm.submit(jobs))
+        self._streams.append(stream := self.llm.submit(jobs, by_token))
         stream.watch(Stopwatch(self.service.metrics, stream.batch, self._arrival))
         return stream
 
@@ -91,11 +93,6 @@ class Call:
         """Build a plain reply: on a thread if it holds logprobs, which can run to megabytes."""
         light = all(j.params.logprobs is None and j.params.prompt_logprobs is None for j in jobs)
         return work() if light else await asyncio.to_thread(work)
-
-    async def stream(self, jobs: Sequence[Job], writer: EventWriter) -> Response:
-        """The status waits for the first chunk, so an early failure is not hidden under a 200."""
-        stream = self.submit(jobs)
-        return EventStream(stream, await stream.read(), writer)
 
     def close(self) -> None:
         for stream in self._streams:
@@ -115,38 +112,3 @@ def _prompt_logprobs(job: Job) -> int:
         return 0
     positions = first.prompt_length - first.prompt_logprobs_from
     return positions * (first.prompt_logprobs + 1) * len(job.requests)
-
-
-Handler = Callable[[Call], Awaitable[Response]]
-
-
-def route(method: str, path: str, handler: Handler) -> Route:
-    return Route(path, _Endpoint(handler), methods=[method])
-
-
-class _Endpoint:
-    def __init__(self, handler: Handler) -> None:
-        self._handler = handler
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call: Call = scope["call"]
-        call.body = await receive_body(call.request)
-        task = asyncio.current_task()
-        assert task is not None
-        watcher = asyncio.create_task(_cancel_on_disconnect(receive, task))
-        try:
-            response = await self._handler(call)
-            response.headers["x-request-id"] = call.id
-            await response(scope, receive, send)
-        except asyncio.CancelledError:
-            if not watcher.done():
-                raise
-        finally:
-            watcher.cancel()
-            call.close()
-
-
-async def _cancel_on_disconnect(receive: Receive, task: asyncio.Task[Any]) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    task.cancel()

@@ -1,9 +1,12 @@
 """uvicorn's HTTP/1.1 connection, with the limits that it lacks and no loss of a request's body."""
 
 import asyncio
+from collections import deque
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from headrace.server.body import MAX_BODY_BYTES
 
 MAX_HEAD_BYTES = 1 << 19  # two of the event loop's reads, so that no body is taken for a head
 MAX_PIPELINED = 256
@@ -13,14 +16,25 @@ class Connection(HttpToolsProtocol):
     """Without the limits, a caller with no key could fill memory, or hold sockets open for ever."""
 
     _head_bytes = 0  # read since a head last ended or a body last grew, so trailers count too
+    _ahead_bytes = 0  # read since a request last had none before it
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._cycles: deque[RequestResponseCycle] = deque()
         self._close_if_silent()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        """uvicorn tells only the newest request, which may be waiting behind one that runs."""
+        for cycle in self._cycles:
+            if not cycle.response_complete:
+                cycle.disconnected = True
+                cycle.message_event.set()
+        self._unset_keepalive_if_required()
+        super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
-        self._head_bytes += len(data)
+        self._head_bytes += (size := len(data))
         try:
             while data:
                 data = self._parse(data)
@@ -31,6 +45,9 @@ class Connection(HttpToolsProtocol):
             self.send_400_response(f"The headers are over {MAX_HEAD_BYTES} bytes. Send fewer.")
         elif self.cycle is None or self.cycle.response_complete:
             self._close_if_silent()
+        self._ahead_bytes = self._ahead_bytes + size if self.pipeline else 0
+        if 0 < self._ahead_bytes < MAX_BODY_BYTES:
+            self.flow.resume_reading()  # or a disconnect would go unseen
 
     def _parse(self, data: bytes) -> bytes:
         """Returns what is still to be parsed.
@@ -55,6 +72,9 @@ class Connection(HttpToolsProtocol):
         self._head_bytes = 0
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            while self._cycles and self._cycles[0].response_complete:
+                self._cycles.popleft()
+            self._cycles.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0

@@ -17,8 +17,8 @@ from headrace.contract.errors import EngineError
 from headrace.contract.settings import EngineSettings
 from headrace.server.app import create_app
 from headrace.server.connection import Connection
+from headrace.server.listener import cannot_listen
 from headrace.server.options import ServerOptions
-from headrace.server.run import cannot_listen
 from headrace.server.service import Service
 
 logger = logging.getLogger(__name__)

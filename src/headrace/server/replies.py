@@ -44,6 +44,11 @@ class EventWriter(Protocol):
     def fail(self, error: HttpError) -> bytes: ...
 
 
+async def event_reply(stream: AsyncStream, writer: EventWriter) -> Response:
+    """The status waits for the first chunk, so an early failure is not hidden under a 200."""
+    return EventStream(stream, await stream.read(), writer)
+
+
 class EventStream(Response):
     """A client that reads slowly holds up only its own task, also while it catches up."""
 

@@ -9,10 +9,11 @@ from headrace.api.native import NativeReplies, NativeRequest, NativeSampling, de
 from headrace.api.results import Chunk, Usage
 from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import SamplingParams
-from headrace.server.body import Fields, Refused, convert, read_fields
-from headrace.server.call import Call, check_id, route
+from headrace.server.call import Call, check_id
+from headrace.server.endpoint import route
 from headrace.server.errors import HttpError
-from headrace.server.replies import DONE, EventStream, frame, json_reply
+from headrace.server.fields import Fields, Refused, convert, read_fields
+from headrace.server.replies import DONE, event_reply, frame, json_reply
 
 
 class _Sampling(NativeSampling, Fields):
@@ -70,7 +71,7 @@ async def generate(call: Call) -> Response:
     stream = call.submit(jobs)
     replies = NativeReplies(body, stream)
     if body.stream:
-        return EventStream(stream, await stream.read(), _Events(replies))
+        return await event_reply(stream, _Events(replies))
     whole = await replies.whole()
     content = whole if body.is_batch or len(whole) > 1 else whole[0]
     return await call.render(lambda: json_reply(content), jobs)

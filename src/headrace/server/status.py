@@ -1,5 +1,6 @@
 """Health, metrics and the list of models."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, REGISTRY, Metric, generate_latest
@@ -7,7 +8,8 @@ from starlette.responses import Response
 
 import headrace
 from headrace.contract.errors import EngineError
-from headrace.server.call import Call, route
+from headrace.server.call import Call
+from headrace.server.endpoint import route
 from headrace.server.replies import json_reply
 from headrace.server.service import Service
 
@@ -37,6 +39,7 @@ async def metrics(call: Call) -> Response:
 
 
 def _card(service: Service) -> dict[str, Any]:
+    """OpenAI's fields, then vLLM's, then Anthropic's."""
     return {
         "id": service.model_name,
         "object": "model",
@@ -45,11 +48,16 @@ def _card(service: Service) -> dict[str, Any]:
         "root": service.llm.info.model,
         "parent": None,
         "max_model_len": service.llm.info.max_model_len,
+        "type": "model",
+        "display_name": service.model_name,
+        "created_at": datetime.fromtimestamp(service.started, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": service.llm.info.max_model_len - 1,
     }
 
 
 async def models(call: Call) -> Response:
-    return json_reply({"object": "list", "data": [_card(call.service)]})
+    return json_reply({"object": "list", "data": [_card(call.service)], "has_more": False})
 
 
 async def model(call: Call) -> Response:

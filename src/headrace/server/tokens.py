@@ -7,9 +7,10 @@ from starlette.responses import Response
 
 from headrace.contract.checks import check_token_ids
 from headrace.contract.errors import InvalidRequestError
-from headrace.server.body import Fields
-from headrace.server.call import Call, route
-from headrace.server.openai.chat import REFUSED_TEMPLATE
+from headrace.server.call import Call
+from headrace.server.endpoint import route
+from headrace.server.fields import Fields
+from headrace.server.openai.conversation import REFUSED_TEMPLATE
 from headrace.server.replies import json_reply
 
 

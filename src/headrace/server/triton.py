@@ -9,12 +9,14 @@ import headrace
 from headrace.api.prepare import Options
 from headrace.api.results import Chunk, Usage
 from headrace.contract.errors import InvalidRequestError
-from headrace.server.body import Refused, convert, decode_object, read_fields
-from headrace.server.call import Call, check_id, route
+from headrace.server.body import decode_object
+from headrace.server.call import Call, check_id
+from headrace.server.endpoint import route
 from headrace.server.errors import HttpError
-from headrace.server.openai.fields import HINTS, SamplingFields
+from headrace.server.fields import Refused, convert, read_fields
 from headrace.server.openai.logprobs import finite
-from headrace.server.replies import frame, json_reply
+from headrace.server.openai.sampling import HINTS, SamplingFields
+from headrace.server.replies import event_reply, frame, json_reply
 from headrace.server.status import health
 
 # Triton deployments name a model after its backend, and clients have those names built in.
@@ -119,7 +121,7 @@ async def _generate(call: Call, body: _Body, as_events: bool) -> Response:
     jobs = await call.llm.prepare(body.text_input, params, **options)
     writer = _Writer(call, body)
     if body.stream:
-        return await call.stream(jobs, writer)
+        return await event_reply(call.submit(jobs), writer)
     [result] = await call.results(jobs)
 
     def render() -> Response:

@@ -1,14 +1,18 @@
 """Turns Anthropic's messages and tools into the OpenAI-style ones that templates read."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, field
 
 from headrace.api.prepare import ChatOptions
 from headrace.contract.errors import InvalidRequestError
-from headrace.server.body import Fields, Refused
+from headrace.server.fields import Fields, Refused
 from headrace.server.thinking import Effort, effort_tokens, effort_variables
+
+# Claude Code opens `system` with this label, which differs between conversations. In the prompt it
+# would keep them from sharing the long prefix that follows.
+_BILLING_LABEL = "x-anthropic-billing-header:"
 
 
 class _Block(Struct):
@@ -21,11 +25,15 @@ class _Block(Struct):
     tool_use_id: str | None = None
     content: "str | list[_Block] | None" = None
     is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
+    tool_name: str = ""
 
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[_Block]
+    clear_at: Literal["never"] | None = None
+    output_config: None = None
 
 
 class _Tool(Struct):
@@ -35,18 +43,21 @@ class _Tool(Struct):
     strict: bool | None = None
     type: str | None = None
     input_examples: list[Any] | None = None
+    defer_loading: bool | None = None
 
 
-class _ToolChoice(Struct, frozen=True):
+class _ToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(Struct):
+class _Thinking(Fields):
+    hints = frozenset({"block_binding"})
+
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
 class _Format(Struct):
@@ -54,7 +65,28 @@ class _Format(Struct):
     schema: dict[str, Any]
 
 
-class _OutputConfig(Struct, frozen=True):
+class _Turns(Struct, frozen=True):
+    type: Literal["thinking_turns", "all"]
+    value: Annotated[int, Meta(ge=1)] = 1
+
+
+class _Edit(Struct):
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"] | _Turns = _Turns("thinking_turns")
+
+
+class _ContextManagement(Fields):
+    edits: tuple[_Edit, ...] = ()
+
+    def thinking_turns(self) -> int | None:
+        """How many of the assistant's last turns keep their thinking. None is all."""
+        kept = (edit.keep for edit in self.edits if isinstance(edit.keep, _Turns))
+        return min((keep.value for keep in kept if keep.type != "all"), default=None)
+
+
+class _OutputConfig(Fields):
+    refused: ClassVar[Mapping[str, Refused]] = {"task_budget": Refused("Set max_tokens.")}
+
     effort: Effort | None = None
     format: _Format | None = None
 
@@ -66,26 +98,39 @@ class Conversation(Fields, kw_only=True):
         "container": Refused("This server runs no code. Remove it."),
         "mcp_servers": Refused("Call the MCP server yourself, and list its functions in tools."),
         "inference_geo": Refused("The model runs where this server does. Remove it."),
+        "compaction": Refused("Ask the model for a summary in a message."),
+        "thread": Refused("This server keeps nothing. Send the whole conversation."),
+        "resumption": Refused("Send the reply back as the last message.", ({"type": "disabled"},)),
+        "server_timeout_minutes": Refused("Disconnect to end a request."),
     }
-    hints = frozenset({"metadata", "cache_control", "service_tier", "speed"})
+    hints = frozenset(
+        {"metadata", "cache_control", "service_tier", "speed", "diagnostics", "billing_policy"}
+        | {"fallbacks", "fallback_credit_token"}  # for refusals, which this server never makes
+    )
 
     messages: list[_Message]
     model: str | None = None
     system: str | list[_Block] = ""
     tools: list[_Tool] = []  # noqa: RUF012
-    tool_choice: _ToolChoice = _ToolChoice()
+    tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
     thinking: _Thinking | None = None
-    output_config: _OutputConfig = _OutputConfig()
+    output_config: _OutputConfig = field(default_factory=_OutputConfig)
+    context_management: _ContextManagement = field(default_factory=_ContextManagement)
     output_format: _Format | None = None  # where beta clients put `output_config.format`
     chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
 
     def chat_messages(self) -> list[dict[str, Any]]:
         if not self.messages:
             raise InvalidRequestError("There are no messages. Give at least one.", "messages")
-        system = (
-            [{"role": "system", "content": _text(self.system, "system")}] if self.system else []
-        )
-        return system + [m for message in _merged(self.messages) for m in _translate(message)]
+        system = self.system
+        if isinstance(system, list):
+            system = [b for b in system if not (b.text or "").startswith(_BILLING_LABEL)]
+        messages = [{"role": "system", "content": _text(system, "system")}] if system else []
+        messages += (m for message in _merged(self.messages) for m in _translate(message))
+        if turns := self.context_management.thinking_turns():
+            for message in [m for m in messages if m.get("reasoning_content")][:-turns]:
+                del message["reasoning_content"]
+        return messages
 
     def chat_variables(self) -> dict[str, Any]:
         """As at Anthropic, a model thinks only when it is asked to."""
@@ -98,11 +143,18 @@ class Conversation(Fields, kw_only=True):
         named = {"type": "function", "function": {"name": choice.name}}
         choices: dict[str, Any] = {"auto": "auto", "none": "none", "any": "required", "tool": named}
         return ChatOptions(
-            tools=[*map(_function, self.tools)],
+            tools=[*map(_function, self._loaded_tools())],
             tool_choice=choices[choice.type],
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             continue_final_message=self.messages[-1].role == "assistant",
         )
+
+    def _loaded_tools(self) -> list[_Tool]:
+        """A deferred tool is shown once a result has referred to it, or `tool_choice` names it."""
+        blocks = (block for message in self.messages for block in _blocks(message.content))
+        parts = (part for block in blocks for part in _blocks(block.content or []))
+        found = {self.tool_choice.name, *(part.tool_name for part in parts)}
+        return [tool for tool in self.tools if not tool.defer_loading or tool.name in found]
 
     def thinking_tokens(self) -> int | None:
         if self.thinking and self.thinking.type == "disabled":
@@ -150,7 +202,7 @@ def _translate(message: _Message) -> Iterator[dict[str, Any]]:
         match message.role, block.type:
             case "user", "tool_result":
                 has_results, text = True, _text(block.content or "", "messages")
-                text = f"Error: {text}" if block.is_error else text
+                text = f"Error: {text}" if block.is_error or block.status == "failed" else text
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
             case "assistant", "tool_use":
                 function = {"name": block.name, "arguments": block.input}
@@ -171,11 +223,14 @@ def _translate(message: _Message) -> Iterator[dict[str, Any]]:
 def _text(content: str | list[_Block], param: str) -> str:
     texts = []
     for block in _blocks(content):
-        if block.type != "text" or block.text is None:
+        if block.type == "tool_reference":
+            texts.append(f"You can now call {block.tool_name}.")
+        elif block.type == "text" and block.text is not None:
+            texts.append(block.text)
+        else:
             raise InvalidRequestError(
                 f"{param} has a block of type {block.type!r:.40} where only a text block, with its "
                 "text, is supported. Remove it.",
                 param,
             )
-        texts.append(block.text)
     return "\n".join(texts)

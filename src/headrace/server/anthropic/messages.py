@@ -12,7 +12,8 @@ from headrace.contract.params import SamplingParams, StructuredOutputsParams
 from headrace.server.anthropic.conversation import Conversation
 from headrace.server.blocks import Block, BlockWriter
 from headrace.server.body import decode_object
-from headrace.server.call import Call, route
+from headrace.server.call import Call
+from headrace.server.endpoint import route
 from headrace.server.errors import HttpError
 from headrace.server.replies import json_reply, named_frame
 
@@ -56,25 +57,26 @@ async def create_message(call: Call) -> Response:
         reasoning_max_tokens=body.thinking_tokens(),
         structured_outputs=StructuredOutputsParams(json=format.schema) if format else None,
     )
-    messages, options = await call.digest(body.chat_messages), body.chat_options()
+    messages, options = await call.digest(body.chat_messages), await call.digest(body.chat_options)
     options |= {"priority": body.priority, "cache_salt": body.cache_salt}
     options["cache_scope"] = call.cache_scope
     jobs = await call.llm.prepare_chat(messages, params, body.chat_variables(), **options)
-    hidden = body.thinking is not None and body.thinking.display == "omitted"
-    return await _Writer(call, jobs, not hidden).reply(body.stream)
+    return await _Writer(call, body, jobs).reply()
 
 
 async def count_tokens(call: Call) -> Response:
     body = await call.fields(Conversation)
     call.service.check_model(body.model)
-    messages = await call.digest(body.chat_messages)
-    ids = await call.llm.tokenize(messages, body.chat_variables(), **body.chat_options())
+    messages, options = await call.digest(body.chat_messages), await call.digest(body.chat_options)
+    ids = await call.llm.tokenize(messages, body.chat_variables(), **options)
     return json_reply({"input_tokens": len(ids)})
 
 
 class _Writer(BlockWriter):
-    def __init__(self, call: Call, jobs: Sequence[Job], show_thinking: bool) -> None:
-        super().__init__(call, jobs, show_thinking)
+    def __init__(self, call: Call, body: _Body, jobs: Sequence[Job]) -> None:
+        shown = body.thinking is None or body.thinking.display in (None, "summarized")
+        super().__init__(call, jobs, body.stream, shown)
+        self._max_tokens = body.max_tokens
         self._message: dict[str, Any] = {
             "id": f"msg_{call.id}",
             "type": "message",
@@ -103,6 +105,8 @@ class _Writer(BlockWriter):
         stop = {"stop_reason": _STOP_REASONS[last.finish_reason or "stop"], "stop_sequence": None}
         if last.finish_reason == "stop" and isinstance(last.stop_reason, str):
             stop = {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
+        elif last.finish_reason == "length" and usage.completion_tokens < self._max_tokens:
+            stop["stop_reason"] = "model_context_window_exceeded"
         self.emit("message_delta", delta=stop, usage=_usage(usage))
         self.emit("message_stop")
         whole = {"content": [*map(_content, self.blocks)], "usage": _usage(usage)}
@@ -129,13 +133,14 @@ def _input(arguments: str) -> dict[str, Any]:
         return {"INVALID_JSON": arguments}
 
 
-def _usage(usage: Usage) -> dict[str, int]:
+def _usage(usage: Usage) -> dict[str, Any]:
     """Anthropic's three counts of input add up to the prompt."""
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": usage.cached_tokens,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
     }
 
 

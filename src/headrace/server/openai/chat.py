@@ -8,65 +8,14 @@ from starlette.responses import Response
 from headrace.api.job import Job
 from headrace.api.results import Chunk
 from headrace.contract.errors import InvalidRequestError
-from headrace.server.body import Refused
-from headrace.server.call import Call, route
-from headrace.server.openai.fields import SamplingFields
+from headrace.server.call import Call
+from headrace.server.endpoint import route
+from headrace.server.fields import Refused
+from headrace.server.openai.conversation import REFUSED_SERVICES, ConversationFields
 from headrace.server.openai.logprobs import chat_logprobs, prompt_logprobs
 from headrace.server.openai.writer import ChoicesWriter
-from headrace.server.thinking import Effort, effort_tokens, effort_variables
+from headrace.server.thinking import Effort
 from headrace.text.tool_parser import ToolCallDelta
-
-REFUSED_TEMPLATE = {"chat_template": Refused("Start the server with --chat-template instead.")}
-REFUSED_SERVICES = {
-    **SamplingFields.refused,
-    **REFUSED_TEMPLATE,
-    "store": Refused("This server keeps nothing. Set it to false."),
-    "moderation": Refused("This server does not moderate. Remove it."),
-}
-
-
-class ConversationFields(SamplingFields, kw_only=True):
-    """What chat completions and Responses share."""
-
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: Any = None
-    parallel_tool_calls: bool = True
-    top_logprobs: int | None = None
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
-    enable_thinking: bool | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    include_reasoning: bool = True
-
-    async def prepare(
-        self,
-        call: Call,
-        messages: list[dict[str, Any]],
-        effort: Effort | None,
-        tools: list[dict[str, Any]] | None,
-        tool_choice: Any,
-        **sampling: Any,
-    ) -> list[Job]:
-        self.begin(call)
-        call.check_logprobs("top_logprobs", self.top_logprobs)
-        if not messages:
-            raise InvalidRequestError("There are no messages. Give at least one.", "messages")
-        if self.reasoning_max_tokens is None and self.thinking_token_budget is None:
-            self.reasoning_max_tokens = effort_tokens(effort)
-        variables = effort_variables(effort)
-        if self.enable_thinking is not None:
-            variables["enable_thinking"] = self.enable_thinking
-        return await call.llm.prepare_chat(
-            messages,
-            await self.sampling_params(call, **sampling),
-            variables | self.chat_template_kwargs,
-            tools=tools,
-            tool_choice=tool_choice,
-            parallel_tool_calls=self.parallel_tool_calls,
-            add_generation_prompt=self.add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-            **self.options(call),
-        )
 
 
 class _Body(ConversationFields, kw_only=True):
@@ -77,7 +26,6 @@ class _Body(ConversationFields, kw_only=True):
         "audio": Refused("Only text is generated. Remove it."),
         "modalities": Refused("Only text is generated. Remove it.", ([], ["text"])),
         "web_search_options": Refused("Give the model a search function in tools.", ()),
-        "verbosity": Refused("Ask for the length in the prompt.", ("medium",)),
         "documents": Refused("Pass them in chat_template_kwargs, if the template reads them."),
         "echo": Refused("Only /v1/completions echoes."),
     }
@@ -117,6 +65,14 @@ class _Writer(ChoicesWriter):
         self._about_prompt = self.with_ids or body.prompt_logprobs is not None
 
     def write(self, chunk: Chunk) -> bytes:
+        frames = b""
+        if self.n > 1 and not self._begun:
+            # OpenAI's SDK lists choices as they first appear, and doubles their first logprobs.
+            openings = (Chunk(0, index, "", [], 0, 0) for index in range(self.n))
+            frames = b"".join(map(self._write, openings))
+        return frames + self._write(chunk)
+
+    def _write(self, chunk: Chunk) -> bytes:
         frames = super().write(chunk)
         if self._about_prompt:  # said once, not in every frame
             self.envelope.pop("prompt_token_ids", None)
@@ -127,11 +83,14 @@ class _Writer(ChoicesWriter):
         message: dict[str, Any] = {"content": chunk.text} if chunk.text else {}
         if chunk.index not in self._begun:
             message = self._begin(chunk)
+        if chunk.prompt_logprobs is not None:
+            self.envelope["prompt_logprobs"] = prompt_logprobs(chunk.prompt_logprobs)
         if chunk.reasoning and self._body.include_reasoning:
             message["reasoning"] = message["reasoning_content"] = chunk.reasoning
         if chunk.tool_calls:
             message["tool_calls"] = [*map(self._tool_call, chunk.tool_calls)]
-        if not (message or chunk.finish_reason or chunk.logprobs or self.with_ids):
+        scored = chunk.logprobs or chunk.prompt_logprobs
+        if not (message or chunk.finish_reason or scored or self.with_ids):
             return None
         choice: dict[str, Any] = {
             "index": chunk.index,
@@ -151,8 +110,6 @@ class _Writer(ChoicesWriter):
     def _begin(self, chunk: Chunk) -> dict[str, Any]:
         if self.with_ids and not self._begun:
             self.envelope["prompt_token_ids"] = self.jobs[0].prompt_token_ids
-        if chunk.prompt_logprobs is not None:
-            self.envelope["prompt_logprobs"] = prompt_logprobs(chunk.prompt_logprobs)
         self._begun.add(chunk.index)
         only_calls = chunk.tool_calls and not chunk.text
         return {"role": "assistant", "content": None if only_calls else chunk.text}

@@ -11,10 +11,11 @@ from headrace.api.job import Job
 from headrace.api.prepare import Options
 from headrace.api.results import Chunk, Logprobs
 from headrace.contract.errors import InvalidRequestError
-from headrace.server.body import Refused
-from headrace.server.call import Call, route
-from headrace.server.openai.fields import SamplingFields
+from headrace.server.call import Call
+from headrace.server.endpoint import route
+from headrace.server.fields import Refused
 from headrace.server.openai.logprobs import CompletionLogprobs, prompt_logprobs
+from headrace.server.openai.sampling import SamplingFields
 from headrace.server.openai.writer import ChoicesWriter
 
 _DEFAULT_MAX_TOKENS = 16

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from headrace.contract.errors import InvalidRequestError
+from headrace.server.fields import convert
 
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 
@@ -15,6 +16,7 @@ class Item(Struct):
     content: str | list[dict[str, Any]] | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
     output: str | list[dict[str, Any]] | None = None
 
@@ -25,14 +27,13 @@ def chat_messages(instructions: str | None, input: str | list[Item]) -> list[dic
         messages.append({"role": "system", "content": instructions})
     for item in [Item(role="user", content=input)] if isinstance(input, str) else input:
         if item.type == "function_call":
-            function = {"name": item.name, "arguments": item.arguments}
+            function = {"name": _full_name(item.namespace, item.name), "arguments": item.arguments}
             call = {"id": item.call_id, "type": "function", "function": function}
             _reply(messages).setdefault("tool_calls", []).append(call)
         elif item.type == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif item.type == "reasoning":
-            parts = item.content if isinstance(item.content, list) else []
-            thinking = "".join(str(part.get("text", "")) for part in parts)
+            thinking = "".join(str(part.get("text", "")) for part in _parts(item.content))
             messages.append({"role": "assistant", "reasoning_content": thinking or None})
         elif item.type != "message":
             raise InvalidRequestError(
@@ -40,11 +41,22 @@ def chat_messages(instructions: str | None, input: str | list[Item]) -> list[dic
                 "function_call and function_call_output items, in full.",
                 "input",
             )
-        elif item.role == "assistant" and messages and "content" not in messages[-1]:
-            messages[-1]["content"] = item.content  # the turn that its reasoning or calls began
+        elif item.role == "assistant" and messages and _is_open(messages[-1]):
+            messages[-1].setdefault("content", []).extend(_parts(item.content))
+        elif item.role == "assistant":
+            messages.append({"role": item.role, "content": _parts(item.content)})
         else:
             messages.append({"role": item.role, "content": item.content})
     return messages
+
+
+def _parts(content: str | list[dict[str, Any]] | None) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else [*(content or ())]
+
+
+def _is_open(message: dict[str, Any]) -> bool:
+    """Whether text joins it: it has only reasoning so far, or calls that await their results."""
+    return "content" not in message or "tool_calls" in message
 
 
 def _reply(messages: list[dict[str, Any]]) -> dict[str, Any]:
@@ -53,13 +65,61 @@ def _reply(messages: list[dict[str, Any]]) -> dict[str, Any]:
     return messages[-1]
 
 
-def chat_tool(tool: dict[str, Any], param: str) -> dict[str, Any]:
-    """A tool, or the choice of one."""
+class _Namespace(Struct):
+    name: str
+    tools: list[dict[str, Any]]
+    description: str = ""
+
+
+class Tools:
+    """The model knows a function of a namespace as `namespace.function`."""
+
+    def __init__(self, tools: list[dict[str, Any]]) -> None:
+        self.functions: list[dict[str, Any]] = []
+        self._spellings: dict[str | None, dict[str, Any]] = {}
+        for tool in tools:
+            if tool.get("type") == "namespace":
+                self._add(convert(tool, _Namespace, "tools"))
+            else:
+                self.functions.append(_chat_tool(tool, "tools"))
+
+    def _add(self, namespace: _Namespace) -> None:
+        about = namespace.description  # said once, before the first function's own
+        for tool in namespace.tools:
+            if about:
+                tool = tool | {"description": f"{about}\n\n{tool.get('description') or ''}".strip()}
+            function = _chat_tool(tool | {"namespace": namespace.name}, "tools")
+            spelling = {"namespace": namespace.name, "name": tool.get("name")}
+            self._spellings[f"{namespace.name}.{tool.get('name')}"] = spelling
+            self.functions.append(function)
+            about = ""
+
+    def spell(self, name: str | None) -> dict[str, Any]:
+        """The fields of a call that say what the model called."""
+        return self._spellings.get(name) or {"name": name}
+
+
+def chat_choice(choice: Any) -> Any:
+    if not isinstance(choice, dict):
+        return choice
+    if choice.get("type") != "allowed_tools":
+        return _chat_tool(choice, "tool_choice")
+    listed = Tools(convert(choice.get("tools"), list[dict[str, Any]], "tool_choice"))
+    return {"type": "allowed_tools", "allowed_tools": choice | {"tools": listed.functions}}
+
+
+def _chat_tool(tool: dict[str, Any], param: str) -> dict[str, Any]:
+    """A function, or the choice of one."""
     if tool.get("type") != "function":
         raise InvalidRequestError(
             f"{param} has the type {tool.get('type')!r:.40}, but only function is supported. "
-            "Describe it as a function, and run it yourself.",
+            "Turn that tool off in the client, or describe it as a function and run it yourself.",
             param,
         )
-    function = {key: tool[key] for key in _FUNCTION_KEYS if tool.get(key) is not None}
+    named = tool | {"name": _full_name(tool.get("namespace"), tool.get("name"))}
+    function = {key: named[key] for key in _FUNCTION_KEYS if named.get(key) is not None}
     return {"type": "function", "function": function}
+
+
+def _full_name(namespace: str | None, name: str | None) -> str | None:
+    return f"{namespace}.{name}" if namespace and isinstance(name, str) else name

@@ -11,8 +11,8 @@ from headrace.api.job import Job
 from headrace.api.results import Chunk, Usage
 from headrace.server.call import Call
 from headrace.server.errors import HttpError
-from headrace.server.openai.fields import SamplingFields
-from headrace.server.replies import DONE, frame, json_reply
+from headrace.server.openai.sampling import SamplingFields
+from headrace.server.replies import DONE, event_reply, frame, json_reply
 
 
 def usage_fields(usage: Usage) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class ChoicesWriter(ABC):
 
     async def reply(self) -> Response:
         if self.streamed:
-            return await self._call.stream(self.jobs, self)
+            return await event_reply(self._call.submit(self.jobs), self)
         results = await self._call.results(self.jobs)
         usage = usage_fields(Usage.total(result.usage for result in results))
 

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
+from msgspec.structs import asdict
 
 from headrace.api.prepare import Options
 from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import SamplingParams, StructuredOutputsParams
-from headrace.server.body import Fields, Refused, read_fields
 from headrace.server.call import Call
+from headrace.server.fields import Fields, Refused
 
 # Accounting and routing labels, and ways to ask for speed.
 HINTS = frozenset(
@@ -28,7 +29,9 @@ _SAME_NAME = (
 )
 
 
-class StreamOptions(Struct, frozen=True):
+class StreamOptions(Fields):
+    hints = frozenset({"include_obfuscation"})
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
@@ -105,7 +108,7 @@ class SamplingFields(Fields, kw_only=True):
 
     model: str | None = None
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    stream_options: StreamOptions = field(default_factory=StreamOptions)
     n: int = 1
     best_of: int | None = None
     temperature: float | None = None
@@ -133,7 +136,7 @@ class SamplingFields(Fields, kw_only=True):
     reasoning_max_tokens: int | None = None
     thinking_token_budget: int | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: dict[str, Any] | None = None
+    structured_outputs: _StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
@@ -173,8 +176,7 @@ class SamplingFields(Fields, kw_only=True):
         if self.response_format:
             given += self.response_format.constraint().items()
         if self.structured_outputs:
-            outputs = read_fields(self.structured_outputs, _StructuredOutputs)
-            given += ((name, getattr(outputs, name)) for name in outputs.__struct_fields__)
+            given += asdict(self.structured_outputs).items()
         for name in ("json", "regex", "choice", "grammar"):
             given.append((name, getattr(self, f"guided_{name}")))
         given = [(name, value) for name, value in given if value is not None]

@@ -1,0 +1,161 @@
+"""Writes a reply of the Responses API: its events, and the response that they add up to."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from headrace.api.job import Job
+from headrace.api.results import Chunk, Logprobs, Usage
+from headrace.server.blocks import Block, BlockWriter
+from headrace.server.call import Call
+from headrace.server.errors import HttpError
+from headrace.server.openai.items import Tools
+from headrace.server.openai.logprobs import chat_logprobs
+from headrace.server.openai.response_fields import ResponseFields
+
+_ID_PREFIXES = {"thinking": "rs", "text": "msg", "call": "fc"}
+_EVENT_PREFIXES = {
+    "thinking": "response.reasoning_text",
+    "text": "response.output_text",
+    "call": "response.function_call_arguments",
+}
+
+
+class ResponseWriter(BlockWriter):
+    def __init__(self, call: Call, body: ResponseFields, tools: Tools, jobs: Sequence[Job]) -> None:
+        super().__init__(call, jobs, body.stream, body.include_reasoning)
+        sampling = jobs[0].requests[0].sampling
+        self._response = {
+            "id": f"resp_{call.id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": call.service.model_name,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "instructions": body.instructions,
+            "max_output_tokens": body.max_output_tokens,
+            "metadata": body.metadata,
+            "output": [],
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "store": False,
+            "temperature": sampling.temperature,
+            "tool_choice": body.tool_choice or "auto",
+            "tools": body.tools or [],
+            "top_p": sampling.top_p,
+            "usage": None,
+        }
+        self._as_ids = body.return_tokens_as_token_ids
+        self._numbers = itertools.count()
+        self._output: list[dict[str, Any]] = []
+        self._tools, self._prewarm = tools, body.prompt_cache_options.prewarm
+        self._unshown: list[Logprobs] = []  # of tokens whose text has not come out yet
+        self._logprobs: list[dict[str, Any]] = []  # of the open text
+        self._cut_short = False
+
+    def emit(self, type: str, **fields: Any) -> None:
+        super().emit(type, sequence_number=next(self._numbers), **fields)
+
+    def read(self, chunk: Chunk) -> None:
+        self._unshown += chunk.logprobs or ()
+        super().read(chunk)
+        if chunk.reasoning or chunk.tool_calls:
+            self._unshown.clear()
+        self._cut_short = chunk.finish_reason == "length" and not self._prewarm
+
+    def begun(self, first: Chunk) -> None:
+        self.emit("response.created", response=self._response)
+        self.emit("response.in_progress", response=self._response)
+
+    def opened(self, block: Block) -> None:
+        item = self._item(block, "in_progress", [])
+        self.emit("response.output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            self.emit("response.content_part.added", **self._place(block), part=_part(block, []))
+
+    def grew(self, block: Block, text: str) -> None:
+        fields = self._place(block)
+        if block.kind == "text":
+            shown, self._unshown = self._unshown, []
+            if len(block.pieces) == 1:
+                shown = _without_markup(shown, text)
+            fields["logprobs"] = chat_logprobs(shown, self._as_ids)
+            self._logprobs += fields["logprobs"]
+        self.emit(f"{_EVENT_PREFIXES[block.kind]}.delta", **fields, delta=text)
+
+    def closed(self, block: Block) -> None:
+        done, place, logprobs = f"{_EVENT_PREFIXES[block.kind]}.done", self._place(block), []
+        if block.call is not None:
+            self.emit(done, **place, **self._tools.spell(block.call.name), arguments=block.text)
+        elif block.kind == "thinking":
+            self.emit(done, **place, text=block.text)
+        else:
+            logprobs, self._logprobs = self._logprobs, []
+            self.emit(done, **place, text=block.text, logprobs=logprobs)
+        part = _part(block, logprobs)
+        if block.call is None:
+            self.emit("response.content_part.done", **place, part=part)
+        item = self._item(block, "incomplete" if self._cut_short else "completed", [part])
+        self._output.append(item)
+        self.emit("response.output_item.done", output_index=block.index, item=item)
+
+    def ended(self, last: Chunk, usage: Usage) -> dict[str, Any]:
+        status = "incomplete" if self._cut_short else "completed"
+        response = self._response | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"} if self._cut_short else None,
+            "output": self._output,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.total_tokens,
+            },
+        }
+        self.emit(f"response.{status}", response=response)
+        return response
+
+    def fail(self, error: HttpError) -> bytes:
+        """The SDK raises at an event with an `error`; other clients wait for `response.failed`."""
+        cause = {"code": "server_error" if error.status >= 500 else "invalid_prompt"}
+        cause["message"] = str(error)
+        failed = {"status": "failed", "error": cause, "output": self._output}
+        self.emit("error", **cause, param=error.param, **error.body("/v1"))
+        self.emit("response.failed", response=self._response | failed)
+        return self.take_frames()
+
+    def _id(self, block: Block) -> str:
+        return f"{_ID_PREFIXES[block.kind]}_{self.call.id}_{block.index}"
+
+    def _place(self, block: Block) -> dict[str, Any]:
+        place = {"item_id": self._id(block), "output_index": block.index}
+        return place if block.kind == "call" else place | {"content_index": 0}
+
+    def _item(self, block: Block, status: str, content: list[dict[str, Any]]) -> dict[str, Any]:
+        item = {"id": self._id(block), "status": status}
+        if block.call is not None:
+            call = {"call_id": block.call.id, **self._tools.spell(block.call.name)}
+            return {"type": "function_call", **item, **call, "arguments": block.text}
+        if block.kind == "thinking":
+            return {"type": "reasoning", **item, "summary": [], "content": content}
+        return {"type": "message", **item, "role": "assistant", "content": content}
+
+
+def _without_markup(positions: list[Logprobs], text: str) -> list[Logprobs]:
+    """The last tokens, which spell a block's first `text`. Those before ended the block before."""
+    spelled, wanted = b"", text.encode()
+    for count, position in enumerate(reversed(positions), 1):
+        if wanted in (spelled := position.chosen.token_bytes + spelled):
+            return positions[-count:]
+    return positions
+
+
+def _part(block: Block, logprobs: list[dict[str, Any]]) -> dict[str, Any]:
+    if block.kind == "thinking":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
