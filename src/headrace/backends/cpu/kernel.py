@@ -54,7 +54,7 @@ class Kernel:
             if self._compiled is None:
                 # What `numba.cfunc` does, with our own cache.
                 signature = (self.signature.args, self.signature.return_type)
-                compiled = CFunc(self.function, signature, locals={}, options=_OPTIONS)
+                compiled: Any = CFunc(self.function, signature, locals={}, options=_OPTIONS)
                 compiled._cache = cache_for(self.function)
                 compiled.compile()
                 self._compiled = compiled
