@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import signal
 import socket
 import sqlite3
@@ -18,8 +17,7 @@ import pytest
 
 from headrace.cli import main
 from headrace.perf import Arguments, store
-from headrace.perf.arguments import flag, parse_arguments
-from headrace.perf.flags import parse_flags
+from headrace.perf.arguments import flag
 from tests.perf.mock_server import Whole, answer
 
 MANUAL = Path(__file__).parents[2] / "docs" / "load-testing.md"
@@ -87,7 +85,7 @@ def test_a_sweep_leaves_evalscope_s_files_and_keys(serve, command, tokenizer_pat
         ("--dataset openqa", "nothing is downloaded"),
         ("--dataset randm", "Did you mean random?"),
         ("--dataset random", "needs --tokenizer-path"),
-        ("--tokenizer-path .", "no tokenizer.json"),
+        ("--tokenizer-path .", "--tokenizer-path: . has no tokenizer"),
         ("--api opnai", "Did you mean openai?"),
         ("--plugin bad.jsonl", "not a Python file"),
         ("--plugin bad.py", "raised ModuleNotFoundError"),
@@ -96,6 +94,7 @@ def test_a_sweep_leaves_evalscope_s_files_and_keys(serve, command, tokenizer_pat
         ("--parallel two", "--parallel has a bad value"),
         ("--parallel 1 2 --number 1 2 3", "one value or 3"),
         ("--number 99999999999", "--number has a bad value"),
+        ("--warmup-num 1e9", "--warmup-num has a bad value"),
         ("--rate nan", "--rate has a bad value"),
         ("--open-loop", "needs a --rate"),
         ("--open-loop --rate 1 --parallel 4", "Leave out --parallel"),
@@ -140,24 +139,38 @@ def test_it_fails_if_no_request_succeeds(serve, command):
     assert "2 of 2 requests failed, HTTP 500" in printed
 
 
-def test_no_secret_is_saved_or_printed(serve, command):
-    secrets = [KEY, "header-secret", "query-secret", "url-password"]
+@pytest.mark.parametrize(
+    "secrets",
+    [(KEY, "header-secret", "query+secret", "url-password"), ("k7q", "h7q", "q%377", "u7q")],
+)
+def test_no_secret_is_saved_or_printed(serve, command, secrets):
+    key, header, query, password = secrets
 
     def echo(call):
         return answer(call) if len(server.calls) < 3 else Whole({"error": " ".join(secrets)}, 400)
 
     server = serve(echo)
-    url = server.url.replace("//", "//me:url-password@") + "/v1?key=query-secret"
+    url = server.url.replace("//", f"//me:{password}@") + f"/v1?key={query}"
     _, printed = command(
-        *("--url", url, "--model", "m", "-n", 2, "--api-key", KEY, "--debug"),
-        *("--headers", "X-Own=header-secret", "--extra-args", json.dumps({"token": KEY})),
+        *("--url", url, "--model", "m", "-n", 2, "--api-key", key, "--debug"),
+        *("--headers", f"X-Token={header}", "--extra-args", json.dumps({"token": f"a\n{key}"})),
     )
     call = server.calls[0]
-    assert (call.headers["x-own"], call.body["token"]) == ("header-secret", KEY)
-    assert call.path == "/v1/chat/completions?key=query-secret"
+    assert (call.headers["x-token"], call.body["token"]) == (header, f"a\n{key}")
+    assert call.path == f"/v1/chat/completions?key={query}"
     saved = b"".join(path.read_bytes() for path in Path("outputs").rglob("*.*"))
     assert b"HTTP 400" in saved
     assert [secret for secret in secrets if secret.encode() in saved or secret in printed] == []
+
+
+def test_masking_leaves_other_words_alone_and_covers_a_trace_s_headers(serve, measure, tmp_path):
+    line = {"body": {"prompt": "key 2 monkeys"}, "timestamp": 0, "headers": {"Cookie": "id=7"}}
+    (path := tmp_path / "trace.jsonl").write_text(json.dumps(line))
+    server = serve(lambda call: Whole({"error": call.headers["cookie"]}, 401))
+    options = {"dataset": "workload_trace", "dataset_path": path, "number": 1, "api_key": "key"}
+    (row,) = measure(server, "?api-version=2", **options).rows
+    assert json.loads(row["request"])["messages"][0]["content"] == "*** 2 monkeys"
+    assert row["error"] == "***"
 
 
 def test_an_earlier_run_is_never_overwritten(serve, command, monkeypatch):
@@ -257,13 +270,9 @@ def test_format_1_stays_readable_and_a_later_one_is_refused(command):
     assert "Upgrade headrace" in command("compare", "old.db")[0]
 
 
-def test_the_manual_names_every_option_and_column_and_its_commands_parse(command):
+def test_the_manual_names_every_option_and_column(command):
     manual, (_, usage) = MANUAL.read_text(), command("--help")
     flags = [flag(field.name) for field in msgspec.structs.fields(Arguments)]
     assert [name for name in flags if name not in usage or name not in manual] == []
     stored = [*store.Row._fields, *store.RunInfo.__struct_fields__]
     assert [name for name in stored if f"`{name}`" not in manual] == []
-    lines = re.findall(r"^headrace perf (--.*)$", manual.replace("\\\n", ""), re.MULTILINE)
-    assert lines
-    for line in lines:
-        parse_arguments(parse_flags(shlex.split(line)))

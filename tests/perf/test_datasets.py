@@ -1,6 +1,7 @@
 import json
 import random
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
@@ -56,6 +57,63 @@ def test_bom_crlf_and_blank_lines_change_nothing(prompts, name):
     assert prompts(2, content, name) == [[user("é")], "b"]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "a, b  \r\t\r\ufeffé\r"),
+        ("a.jsonl", '\ufeff"a, b"\n\ufeff"é"'),
+        ("a.jsonl", '[\n  {"prompt": "a, b"},\n  "é"\n]'),
+        ("a.txt", '\n[\n  "a, b",\n  "é"\n]'),
+        ("a.csv", 'prompt\n"a, b"\n\né\n'),
+        ("a.csv", '\ufeffid,Prompt ,n\r\n1,"a, b",2\r\n,,\r\n2,é\r\n'),
+        ("a.CSV", "sep=;\nMy prompts;\n\nid;text\n1;a, b;;\nid;text\n2; é\n"),
+        ("a.tsv", "input\na, b\né"),
+    ],
+)
+def test_files_as_people_and_spreadsheets_save_them(prompts, name, content):
+    assert prompts(3, content, name) == ["a, b", "é", "a, b"]
+
+
+def test_a_cell_may_be_long_and_hold_lines_and_quotes(prompts):
+    content = 'n,question\r\n1,"a\r\n""b"""\r\n2,' + "c" * 200_000
+    assert prompts(2, content, "a.csv", dataset="openqa") == ['a\n"b"', "c" * 200_000]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id,query\n1,a", "no column named prompt.*'id,query'.*--dataset-args"),
+        ("a.csv", 'prompt\n"a\nb"\nc, d', "line 4: it has more cells.*quotes"),
+        ("a.csv", 'prompt\na\n"b\nc', "line 3: unexpected end"),
+        ("a.csv", "id,prompt\n1,", "line 2: the prompt is empty"),
+        ("a.xlsx", b"PK\3\4\0\0", "export it as CSV"),
+        ("a.json", r'["a", "\ud83d"]', "item 2: .*surrogate"),
+        ("a.json", '[\n"a",\n// b\n]', "line 3: not JSON.*// b"),
+        ("a.json", "[" + "9" * 5000 + "]", "cannot be read as JSON"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_file_that_cannot_be_read_for_certain_is_refused(items, name, content, message):
+    with pytest.raises(SettingsError, match=message):
+        items(0, content, name)
+
+
+def test_a_prompt_or_a_tokenizer_saved_on_windows_reads_alike(tmp_path, tokenizer_path):
+    for file in Path(tokenizer_path).iterdir():
+        (tmp_path / file.name).write_text(file.read_text(), "utf-8-sig", newline="\r\n")
+    assert load_tokenizer(str(tmp_path)).count_prompt([user("aa bb")]) == 6
+    (tmp_path / "prompt.txt").write_text("a\nb\n  \n", "utf-8-sig", newline="\r\n")
+    assert parse_arguments({"model": "m", "prompt": f"@{tmp_path}/prompt.txt"}).prompt == "a\nb"
+
+
+def test_a_file_is_tokenized_once_however_often_it_repeats(prompts, tokenizer_path, monkeypatch):
+    seen = []
+    monkeypatch.setattr(load_tokenizer(tokenizer_path), "encode", lambda t: seen.append(t) or t)
+    options = {"tokenizer_path": tokenizer_path, "min_prompt_length": 2}
+    assert prompts(5, lines("a", "bb", "c", "dd"), **options) == ["bb", "dd", "bb", "dd", "bb"]
+    assert seen == ["a", "bb", "c", "dd"]
+
+
 def test_a_field_can_be_chosen(prompts):
     rows = [{"question": "a", "other": "b"}]
     assert prompts(1, json.dumps(rows, indent=1), "data.json", dataset="openqa") == ["a"]
@@ -69,6 +127,7 @@ def test_a_field_can_be_chosen(prompts):
         ('"a"\nplain text', {}, r"line 2: .*\.txt"),
         (lines("a", {"query": "b"}), {}, "line 2: .*--dataset-args"),
         (lines([{"content": "b"}]), {}, 'line 1: .*"role"'),
+        (lines([{"role": "user", "text": "b"}]), {}, 'line 1: .*"content"'),
         (lines({"prompt": ""}), {}, "line 1: the prompt is empty"),
         ("[" * 100_000, {}, "line 1"),
         ("\n\n", {}, "holds no prompts"),
@@ -115,7 +174,7 @@ def test_a_trace_is_sorted_scaled_and_rewritten(items):
     content = lines(
         {"body": {"model": "x", "prompt": "b"}, "timestamp": "1970-01-01T00:00:08Z"}
         | {"completion_tokens": 5},
-        {"body": '{"model": "y", "prompt": "a"}', "timestamp": 2, "completion_tokens": 7},
+        {"body": '{"model": "y", "prompt": "a"}', "timestamp": "2", "completion_tokens": 7.0},
     )
     options = {"speed": 2, "model_mapping": {"x": "z"}, "match_output_length": True}
     trace = items(9, content, dataset="workload_trace", dataset_args=options)

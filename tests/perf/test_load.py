@@ -203,7 +203,7 @@ def test_an_endless_reply_ends_at_the_total_timeout_or_the_size_limit(serve, mea
             yield from (delta(content="a" * 1000), 0.001)
 
     assert measure(serve(endless), number=1, total_timeout=0.2).rows[0]["error_cause"] == "timeout"
-    monkeypatch.setattr("headrace.perf.replies.MAX_REPLY_BYTES", 10_000)
+    monkeypatch.setattr("headrace.perf.replies.base.MAX_REPLY_BYTES", 10_000)
     assert measure(serve(endless), number=1).rows[0]["error_cause"] == "oversized reply"
 
 

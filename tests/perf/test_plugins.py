@@ -144,6 +144,21 @@ def test_a_plugin_that_raises_fails_its_request_and_leaves_the_duration_alone(se
     assert result.metrics["Test Duration (s)"] == last["completed_time"] - first["start_time"]
 
 
+def test_a_count_that_no_reply_can_have_fails_only_its_request(serve, measure):
+    counts = iter([2**70, -1, 3])
+
+    @register_api("wild")
+    class Wild(ApiPluginBase):
+        def build_request(self, messages, param):
+            return {"messages": messages}
+
+        def parse_responses(self, responses, request=None, **kwargs):
+            return 1, next(counts)
+
+    rows = measure(serve(lambda _: [{}]), api="wild", number=3).rows
+    assert [row["error_cause"] for row in rows] == ["counting failed", "counting failed", None]
+
+
 def test_a_plugin_that_raises_in_mid_run_loses_nothing_measured(serve, measure, tmp_path):
     @register_api("first_turns")
     class FirstTurns(ApiPluginBase):

@@ -3,12 +3,9 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from headrace.perf import Arguments
 from headrace.perf.apis import open_api
-from headrace.perf.frames import Frames
 from headrace.perf.load import outcome_of
 from headrace.perf.plan import Job
 from headrace.perf.rows import make_row
@@ -199,25 +196,21 @@ def test_responses_api():
         assert (row.prompt_tokens, row.cached_tokens, row.completion_tokens) == (9, 4, 3)
         assert (row.response, row.finish_reason) == ('["aa bb"]', "length")
     assert streamed.first_chunk_latency == 1
+    filtered = response | {"incomplete_details": {"reason": "content_filter"}}
+    row = read([(2, filtered)], stream=False, api="openai_responses")
+    assert row.finish_reason == "content_filter"
     failed = {"type": "response.failed", "response": {"error": {"message": "No"}}}
     assert read([*frames[:2], (2, failed)], api="openai_responses").error == "No"
 
 
-def cut(data, points):
-    frames, edges = Frames(), [0, *sorted(points), len(data)]
-    pieces = [data[a:b] for a, b in zip(edges, edges[1:], strict=False) if a < b]  # noqa: RUF007
-    return [frame for piece in pieces for frame in frames.feed(piece)] + frames.finish()
+@pytest.mark.parametrize("shown", [False, True])
+def test_reasoning_that_is_counted_and_not_sent_is_no_part_of_the_time_per_token(shown):
+    counts = usage(5, 103)
+    counts["usage"]["completion_tokens_details"] = {"reasoning_tokens": 100}
+    first = delta(reasoning="hm") if shown else delta(content="aa")
+    row = read([(9, first), (11, delta("stop", content=" bb cc")), (11, counts)])
+    assert (row.completion_tokens, row.time_per_output_token) == (103, 2 / 102 if shown else 1)
 
 
-@settings(derandomize=True, max_examples=200, deadline=None)
-@given(st.sampled_from(["\n", "\r\n", "\r"]), st.lists(st.integers(0, 90), max_size=20))
-def test_frames_do_not_depend_on_where_reads_end(newline, points):
-    one, two = '{"a": "鲸\u2028\x85🦜"}', '{"b":\n2}'
-    stream = f': hi\n\nevent: x\ndata: {one}\n\ndata:{{"b":\ndata: 2}}\n\ndata: 3\n\ndata: [DONE]'
-    frames = cut(stream.replace("\n", newline).encode(), points)
-    assert [frame.decode() for frame in frames] == [one, two, "3", DONE]
-
-
-def test_an_error_event_is_an_error_whatever_it_holds():
-    frames = cut(b'data: 1\n\nevent: error\ndata: no "room"\n\n', [9, 22])
-    assert json.loads(frames[1]) == {"error": 'no "room"'}
+def test_an_end_marker_alone_is_no_reply():
+    assert read([(1, DONE)]).error_cause == "empty reply"

@@ -64,6 +64,22 @@ def test_options_take_each_api_s_names():
     }
 
 
+def test_reasoning_models_get_no_default_that_they_refuse():
+    body = api(model="gpt-6-luna").build("hi", None)
+    assert body.keys() == {"model", "messages", "max_completion_tokens", "stream", "stream_options"}
+    assert api(model="o3", temperature=1).build("hi", 9)["max_completion_tokens"] == 9
+    line = {"prompt": "hi", "max_tokens": 5}
+    body = api(model="o3").build(line, 9)
+    assert (body["max_completion_tokens"], "max_tokens" in body) == (5, False)
+    assert "temperature" not in api(model="gpt-5.5", api="openai_responses").build("hi", 9)
+    assert api(model="openai/gpt-oss-20b").build("hi", 9)["max_tokens"] == 9
+
+
+def test_a_template_names_the_length_field_for_any_model():
+    body = api(query_template='{"max_completion_tokens": 1}').build("hi", 9)
+    assert (body["max_completion_tokens"], "max_tokens" in body) == (9, False)
+
+
 def test_an_option_that_an_api_lacks_is_refused():
     with pytest.raises(SettingsError, match="no field for --n-choices"):
         api(api="anthropic", n_choices=2)
@@ -109,7 +125,11 @@ def test_placeholders_are_replaced_once_and_only_in_string_values():
     assert query == {"%p": ["a%p/b%m", {"deep": "b%m"}, 3]}
 
 
-@pytest.mark.parametrize("template", [None, '{"text_input": %p}', "[]", '{"text_input": "p"}'])
+@pytest.mark.parametrize(
+    "template",
+    [None, '{"text_input": %p}', "[]", '{"a":' * 900 + "1" + "}" * 900, '{"text_input": "p"}'],
+    ids=range(5),
+)
 def test_triton_refuses_a_missing_or_broken_template(template):
     with pytest.raises(SettingsError, match="--query-template"):
         api(api="triton", query_template=template)

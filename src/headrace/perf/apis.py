@@ -1,7 +1,6 @@
 """Turns prompts into each API's request bodies."""
 
 import copy
-from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,86 +8,17 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.contract.errors import SettingsError
+from headrace.perf import wires
 from headrace.perf.arguments import Arguments, as_list, flag, nearest
 from headrace.perf.plugins import API_PLUGINS, ApiPluginBase, blamed_on
-from headrace.perf.replies import (
-    AnthropicReply,
-    OpaqueReply,
-    OpenAIReply,
-    Reply,
-    ResponsesReply,
-    TritonReply,
-)
+from headrace.perf.prompts import PROMPT_FIELDS, Body, Messages, Prompt, is_token_ids, plain_text
+from headrace.perf.replies.base import Reply
+from headrace.perf.replies.openai import OpenAIReply
 from headrace.perf.target import Target
-from headrace.perf.tokens import Tokenizer, plain_text
+from headrace.perf.tokens import Tokenizer
+from headrace.perf.wires import ANTHROPIC, COMPLETIONS, DEFAULT_MAX_TOKENS, SAMPLING, TRITON, WIRES
 
-Body = dict[str, Any]
-Messages = list[dict[str, Any]]
-Prompt = str | list[int] | Messages | Body
-
-DEFAULT_MAX_TOKENS = 2048
-PROMPT_FIELDS = ("messages", "prompt", "input", "text_input", "text")
-LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_SAMPLING = (
-    *("max_tokens", "min_tokens", "stream", "temperature", "top_p", "top_k", "frequency_penalty"),
-    *("repetition_penalty", "logprobs", "n_choices", "stop", "stop_token_ids", "seed"),
-)
-
-
-@dataclass(frozen=True)
-class Wire:
-    path: str
-    prompt_field: str
-    is_chat: bool
-    reply: type[Reply]
-    options: dict[str, str]  # the body's field for each option that this API has
-    defaults: Body = field(default_factory=dict)
-
-
-def _options(same: str, **renamed: str) -> dict[str, str]:
-    return {name: name for name in same.split()} | renamed
-
-
-_OPENAI = _options(" ".join(_SAMPLING), n_choices="n")
-_GREEDY = {"max_tokens": DEFAULT_MAX_TOKENS, "temperature": 0.0}
-CHAT = Wire("/chat/completions", "messages", True, OpenAIReply, _OPENAI, _GREEDY)
-COMPLETIONS = Wire("/completions", "prompt", False, OpenAIReply, _OPENAI, _GREEDY)
-RESPONSES = Wire(
-    "/responses",
-    "input",
-    True,
-    ResponsesReply,
-    _options("stream temperature top_p", max_tokens="max_output_tokens"),
-    {"max_output_tokens": DEFAULT_MAX_TOKENS, "temperature": 0.0},
-)
-ANTHROPIC = Wire(
-    "/messages",
-    "messages",
-    True,
-    AnthropicReply,
-    _options("max_tokens stream temperature top_p top_k", stop="stop_sequences"),
-    {"max_tokens": DEFAULT_MAX_TOKENS},
-)
-TRITON = Wire(
-    "/generate_stream",
-    "text_input",
-    False,
-    TritonReply,
-    _options(
-        "max_tokens min_tokens stream temperature top_p top_k frequency_penalty repetition_penalty",
-        stop="stop_words",
-        seed="random_seed",
-        n_choices="num_return_sequences",
-        logprobs="return_log_probs",
-    ),
-)
-_WIRES = {
-    "openai": CHAT,
-    "openai_responses": RESPONSES,
-    "anthropic": ANTHROPIC,
-    "triton": TRITON,
-    "custom": TRITON,
-}
+_NEWER_LIMIT = "max_completion_tokens"
 
 
 class Api:
@@ -101,7 +31,7 @@ class Api:
 
     def __init__(self, args: Arguments, tokenizer: Tokenizer | None) -> None:
         self.args, self.tokenizer = args, tokenizer
-        self.template = _parse_template(args.query_template)
+        self.template = _filled(args.query_template, args.model, "")
         self.url = args.url or f"http://127.0.0.1:{args.port or 8877}"
         if args.tokenize_prompt and tokenizer is None:
             raise SettingsError("--tokenize-prompt needs --tokenizer-path.")
@@ -120,14 +50,15 @@ class Api:
 class BuiltInApi(Api):
     def __init__(self, args: Arguments, tokenizer: Tokenizer | None) -> None:
         super().__init__(args, tokenizer)
-        self.wire, url = _route(args, self.url)
+        wire, url = wires.route(args, self.url)
+        self.wire = wires.for_model(wire, args.model)
         self.reply, self.is_chat = self.wire.reply, self.wire.is_chat
         headers = self._bearer()
         if self.wire is ANTHROPIC:
             headers = {"x-api-key": args.api_key} if args.api_key else {}
             headers["anthropic-version"] = "2023-06-01"
         self.target = Target(url, headers | (args.headers or {}))
-        self._fills_prompt = any("%p" in text for text in _strings(self.template))
+        self._fills_prompt = self.template != _filled(args.query_template, args.model, "?")
         self._options = self._given_options()
         self._check()
 
@@ -138,28 +69,30 @@ class BuiltInApi(Api):
             key = next(name for name in (wire.prompt_field, *PROMPT_FIELDS) if name in own)
             prompt = own[key] if key == wire.prompt_field else own.pop(key)
 
-        body: Body = copy.deepcopy(self.template) if self.template else {}
+        text = self._as_text(prompt) if self._fills_prompt else ""
+        body = _filled(self.args.query_template, self.args.model, text)
         if self._fills_prompt:
-            text = self._as_text(prompt)
             own.pop(wire.prompt_field, None)
-            ApiPluginBase.replace_values(body, self.args.model, text)
-        else:
-            ApiPluginBase.replace_values(body, self.args.model, "")
-            body |= {} if wire.prompt_field in own else self._prompt_fields(prompt)
+        elif wire.prompt_field not in own:
+            body |= self._prompt_fields(prompt)
 
-        options = self._options | ({wire.options["max_tokens"]: max_tokens} if max_tokens else {})
+        given = own | (self.args.extra_args or {})
+        limit = wire.options["max_tokens"]
+        if _NEWER_LIMIT in (limit, *body, *given):  # which a server refuses beside the older name
+            limit = _NEWER_LIMIT
+            for part in (body, given):
+                if "max_tokens" in part:
+                    part.setdefault(limit, part.pop("max_tokens"))
+        options = self._options | ({limit: max_tokens} if max_tokens else {})
         nested = body.get("parameters") if wire is TRITON else None
         for name, value in options.items():
             (nested if isinstance(nested, dict) and name not in body else body)[name] = value
-        body |= own
-        body |= self.args.extra_args or {}
+        body |= given
         if wire is not TRITON:  # Triton refuses inputs that its model does not declare
             defaults = {} if recorded else wire.defaults
             body = {"model": self.args.model, "stream": True, **defaults, **body}
-            if "max_completion_tokens" in body:
-                body.pop("max_tokens", None)
-                if max_tokens and "max_completion_tokens" in (self.template or ()):
-                    body["max_completion_tokens"] = max_tokens
+            if limit == _NEWER_LIMIT:
+                body.pop("max_tokens", None)  # the default's
             if body["stream"] and wire.reply is OpenAIReply:
                 body.setdefault("stream_options", {"include_usage": True})
         return body
@@ -192,7 +125,7 @@ class BuiltInApi(Api):
 
     def _given_options(self) -> Body:
         options = {}
-        for name in _SAMPLING:
+        for name in SAMPLING:
             value = getattr(self.args, name)
             if value is None or name == "max_tokens" or (name == "logprobs" and not value):
                 continue
@@ -235,7 +168,7 @@ class PluggedApi(Api):
                 "times every request itself. Remove that method."
             )
         self.target = Target(self.url, self._bearer() | (args.headers or {}))
-        self.reply = _reader_for(urlsplit(self.url).path.rstrip("/"))
+        self.reply = wires.reader_for(urlsplit(self.url).path.rstrip("/"))
         self._param = replace(
             args, stream=args.stream is not False, temperature=args.temperature or 0.0
         )
@@ -259,9 +192,9 @@ class PluggedApi(Api):
 def open_api(args: Arguments, tokenizer: Tokenizer | None) -> Api:
     if args.api in API_PLUGINS:
         return PluggedApi(args, tokenizer)
-    if args.api in _WIRES:
+    if args.api in WIRES:
         return BuiltInApi(args, tokenizer)
-    names = [*_WIRES, *API_PLUGINS]
+    names = [*WIRES, *API_PLUGINS]
     raise SettingsError(
         f"There is no --api {args.api}.{nearest(args.api, names)} Choose from "
         f"{', '.join(names)}, or load a --plugin."
@@ -271,69 +204,18 @@ def open_api(args: Arguments, tokenizer: Tokenizer | None) -> Api:
 def encode(body: Body) -> bytes:
     try:
         return msgspec.json.encode(body)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise SettingsError(f"A request cannot be written as JSON: {error}.") from None
 
 
-def is_token_ids(prompt: Any) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], int)
-
-
-def prompt_in(body: Body) -> Any:
-    """The prompt of a request body, or None if it is in no field that we know."""
-    prompt = next((body[name] for name in PROMPT_FIELDS if name in body), None)
-    if isinstance(prompt, list) and (system := body.get("system") or body.get("instructions")):
-        return [{"role": "system", "content": system}, *prompt]
-    return prompt
-
-
-def _reader_for(path: str) -> type[Reply]:
-    """A plugin's replies are read in the format that its endpoint's path is known for."""
-    for wire in (COMPLETIONS, RESPONSES, ANTHROPIC):
-        if path.endswith(wire.path):
-            return wire.reply
-    is_triton = "/v2/models/" in path and path.endswith(("/generate", "/generate_stream"))
-    return TritonReply if is_triton else OpaqueReply
-
-
-def _route(args: Arguments, url: str) -> tuple[Wire, str]:
-    """The wire format, and the URL with the API's path appended if it lacked one."""
-    wire = _WIRES[args.api]
-    address, mark, query = url.partition("#")[0].partition("?")
-    address = address.rstrip("/")
-    is_bare = address.count("/") == 2
-    if wire is TRITON:
-        if is_bare:
-            verb = "generate" if args.stream is False else "generate_stream"
-            address += f"/v2/models/{args.model}/{verb}"
-        return wire, address + mark + query
-    if wire is CHAT and args.tokenize_prompt:
-        wire, address = COMPLETIONS, address.removesuffix(CHAT.path)
-    elif wire is CHAT and address.endswith(COMPLETIONS.path) and not address.endswith(CHAT.path):
-        wire = COMPLETIONS
-    if not address.endswith(wire.path):
-        for name, other in _WIRES.items():
-            if address.endswith(other.path):
-                raise SettingsError(f"--url ends in {other.path}, which needs --api {name}.")
-        address += ("/v1" if is_bare else "") + wire.path
-    return wire, address + mark + query
-
-
-def _parse_template(text: str | None) -> Body | None:
-    if text is None:
-        return None
+def _filled(template: str | None, model: str, prompt: str) -> Body:
+    """A fresh copy of the template, with its placeholders replaced."""
     try:
-        return msgspec.json.decode(text, type=Body)
+        body = msgspec.json.decode(template or "{}", type=Body)
+        ApiPluginBase.replace_values(body, model, prompt)
     except (ValueError, RecursionError) as error:
         raise SettingsError(
             f"--query-template is not a JSON object ({error}). Keep %p inside quotes, as in "
             """'{"text_input": "%p", "max_tokens": 128}'."""
         ) from None
-
-
-def _strings(value: Any) -> list[str]:
-    """The string values of parsed JSON, at any depth."""
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return [text for item in items for text in _strings(item)]
-    return [value] if isinstance(value, str) else []
+    return body

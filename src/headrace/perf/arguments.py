@@ -3,19 +3,20 @@
 import difflib
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from headrace.contract.errors import SettingsError
+from headrace.perf.records import read_text
 
 T = TypeVar("T")
 
 MAX_REQUESTS = 10_000_000
 Count = Annotated[int, Meta(ge=1, le=MAX_REQUESTS)]
 Size = Annotated[int, Meta(ge=0, le=MAX_REQUESTS)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
 Parallel = Annotated[int, Meta(ge=-1, le=1 << 20)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e9)]
@@ -35,7 +36,7 @@ class Arguments(Struct, kw_only=True):
     url: Annotated[
         Text | None, _doc("The endpoint, or the server's address. Default: loopback, on --port.")
     ] = None
-    port: Annotated[Count | None, _doc("The port when there is no --url. Default: 8877.")] = None
+    port: Annotated[Port | None, _doc("The port when there is no --url. Default: 8877.")] = None
     api: Annotated[
         Text, _doc("openai, openai_responses, anthropic, triton (or custom), or a plugin's name.")
     ] = "openai"
@@ -69,7 +70,8 @@ class Arguments(Struct, kw_only=True):
     ] = None
     duration: Annotated[Positive | None, _doc("Seconds after which a run stops sending.")] = None
     warmup_num: Annotated[
-        NonNegative, _doc("Uncounted requests before each run; below 1, a share of --number.")
+        Annotated[float, Meta(ge=0, le=MAX_REQUESTS)],
+        _doc("Uncounted requests before each run; below 1, a share of --number."),
     ] = 0
     sleep_interval: Annotated[NonNegative, _doc("Seconds between runs.")] = 5
     goodput: Annotated[
@@ -170,15 +172,6 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return "".join(f" Did you mean {m}?" for m in difflib.get_close_matches(word, list(choices), 1))
 
 
-def read_text(path: str) -> str:
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-
-
 def refuse_given(args: Arguments, fields: Iterable[str], reason: str) -> None:
     """Stop at an option that would have no effect. `reason` completes a sentence about it."""
     defaults = Arguments(model=args.model)
@@ -204,7 +197,7 @@ def parse_arguments(given: Arguments | Mapping[str, Any]) -> Arguments:
         raise SettingsError("--model is required: give the name that the server knows it by.")
     for name in ("prompt", "query_template"):
         if (values.get(name) or "").startswith("@"):
-            values[name] = read_text(values[name][1:]).strip("\n")
+            values[name] = read_text(values[name][1:]).strip()
             if not values[name]:
                 raise SettingsError(f"The file given to {flag(name)} is empty.")
     args = Arguments(**values)

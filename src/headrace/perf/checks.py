@@ -9,9 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from headrace.perf.apis import is_token_ids, prompt_in
+from headrace.perf.prompts import is_token_ids, plain_text, prompt_in
 from headrace.perf.store import RunInfo
-from headrace.perf.tokens import plain_text
 
 _SATURATED_SHARE = 0.9
 _NOTABLE_LAG_S = 0.010

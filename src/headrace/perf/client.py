@@ -14,13 +14,13 @@ from typing import cast
 import httptools
 
 from headrace.perf.arguments import Arguments
-from headrace.perf.replies import Reply
+from headrace.perf.replies.base import Reply
 from headrace.perf.target import Target
 
 _ACCEPT_S = 0.0003
 _WATCH_S = 0.05
 _LINGER_S = 1.0  # for the response to end, once the API's end marker has come
-_MAX_HEAD_BYTES = 1 << 20
+_MAX_HEAD_BYTES = 1 << 20  # with no body among them: headers, trailers and chunks' framing
 
 
 class _Connection(asyncio.Protocol):
@@ -61,6 +61,7 @@ class _Connection(asyncio.Protocol):
             self.transport.abort()
             return
         reply = self.reply
+        self.head_bytes += len(data)
         try:
             self.parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
@@ -68,10 +69,8 @@ class _Connection(asyncio.Protocol):
                 self.transport.abort()
                 return
             reply.fail("malformed reply", f"The reply is not HTTP: {error.__context__ or error}.")
-        if not reply.status:
-            self.head_bytes += len(data)
-            if self.head_bytes > _MAX_HEAD_BYTES:
-                reply.fail("oversized reply", "The reply's headers passed 1 MiB.")
+        if self.head_bytes > _MAX_HEAD_BYTES:
+            reply.fail("oversized reply", "The reply's headers passed 1 MiB.")
         if reply.cause and self.busy:
             self.end()
 
@@ -79,9 +78,10 @@ class _Connection(asyncio.Protocol):
         if not self.busy:
             return
         reply = self.reply
-        if reply.status >= 300 or (reply.status and not self.delimited and error is None):
+        by_closing = reply.status and not self.delimited and error is None
+        if by_closing or reply.complete or reply.status >= 300:
             reply.finish(self.heard)
-        elif self.heard and not reply.complete:
+        elif self.heard:
             reply.fail("closed early", "The connection closed in the middle of the reply.")
         self.end()
 
@@ -100,6 +100,7 @@ class _Connection(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         if self.busy:
+            self.head_bytes = 0
             self.reply.feed(body, self.heard)
 
     def on_message_complete(self) -> None:
@@ -194,7 +195,8 @@ class Client:
             silent_s = now - (connection.heard or reply.sent)
             if not connection.busy:
                 continue
-            if reply.complete and silent_s > _LINGER_S:
+            if reply.complete and now - reply.ended > _LINGER_S:
+                reply.finish(connection.heard)
                 connection.end()
             elif now - reply.sent > total_s:
                 reply.fail("timeout", f"No whole reply came in {total_s:g} s (--total-timeout).")

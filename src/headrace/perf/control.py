@@ -23,6 +23,7 @@ from headrace.perf.load import Tally
 
 T = TypeVar("T")
 
+_MACOS_OPEN_MAX = 10240
 _POLL_S = 0.1
 _INSIST_S = 2.0  # a shell or make may deliver one Ctrl-C twice
 
@@ -95,8 +96,10 @@ def _make_room_for_sockets() -> None:
     Left to grow during a run, that table stalls the loop for milliseconds at each doubling.
     """
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    for soft in (most, _MACOS_OPEN_MAX):  # macOS refuses its own "unlimited"
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, most))
+            break
     with suppress(OSError), open(os.devnull) as file:
         os.close(fcntl.fcntl(file, fcntl.F_DUPFD, min(most, 1 << 16) - 1))
 

@@ -7,11 +7,11 @@ from itertools import islice
 
 from headrace.contract.errors import SettingsError
 from headrace.perf import files, synthetic
-from headrace.perf.apis import is_token_ids, prompt_in
 from headrace.perf.arguments import Arguments, nearest, refuse_given
 from headrace.perf.items import Item, as_conversation, as_prompt
 from headrace.perf.plugins import API_PLUGINS, DATASET_PLUGINS, blamed_on
-from headrace.perf.tokens import Tokenizer, plain_text
+from headrace.perf.prompts import is_token_ids, plain_text, prompt_in
+from headrace.perf.tokens import Tokenizer
 
 _GENERATED = ("questions", "random")
 _FILES = ("line_by_line", "openqa", "longalpaca", "share_gpt", "workload_trace")
@@ -87,10 +87,16 @@ def _from_file(
             prompt = tokenizer.encode(plain_text(prompt)) if tokenizer else plain_text(prompt)
         return (least or 0) <= len(prompt) <= (most or len(prompt))
 
-    def chosen() -> Iterable[Item]:  # lazily: tokenizing all of a large file takes minutes
-        return filter(fits, items) if least or most else items
+    fitting: list[Item] = []
+    unseen = filter(fits, items) if least or most else iter(items)
 
-    if next(iter(chosen()), None) is None:
+    def chosen() -> Iterator[Item]:  # lazily, and once: tokenizing a large file takes minutes
+        yield from fitting
+        for item in unseen:
+            fitting.append(item)
+            yield item
+
+    if next(chosen(), None) is None:
         raise SettingsError(
             f"No prompt in {args.dataset_path} is within --min-prompt-length and "
             f"--max-prompt-length, counted in {'tokens' if tokenizer else 'characters'}."

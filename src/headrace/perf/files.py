@@ -1,27 +1,23 @@
-"""Reads dataset files: text, JSON lines, ShareGPT and traces."""
+"""Makes items of a dataset file's records: prompts, ShareGPT conversations and traces."""
 
-import json
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 
 from headrace.contract.errors import SettingsError
-from headrace.perf.apis import LIMIT_FIELDS
-from headrace.perf.arguments import Arguments, Positive, Size, read_text
+from headrace.perf.arguments import Arguments, Positive, Size
 from headrace.perf.items import Item, as_conversation, as_prompt, share_gpt_messages
 from headrace.perf.plugins import API_PLUGINS
+from headrace.perf.prompts import LIMIT_FIELDS
+from headrace.perf.records import read_records
 from headrace.perf.target import check_headers
 
 T = TypeVar("T")
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*\{)')  # unlike "[INST] Hello"
 _FIELDS = {"openqa": "question", "longalpaca": "instruction"}
 
 
@@ -56,7 +52,8 @@ def read_items(args: Arguments, name: str, multi_turn: bool) -> list[Item]:
         prompt = as_prompt(value, any_body=args.api in API_PLUGINS)
         return as_conversation(prompt, args) if multi_turn else Item(prompt)
 
-    return _read(args, parse, json_only=name != "line_by_line")
+    columns = [field] if field else ["prompt", "text", "input"]
+    return _read(args, parse, name != "line_by_line", columns)
 
 
 def read_trace(args: Arguments) -> list[Item]:
@@ -64,7 +61,7 @@ def read_trace(args: Arguments) -> list[Item]:
     options = _options(args, _TraceOptions)
 
     def parse(value: Any) -> Item:
-        line = msgspec.convert(value, _TraceLine)
+        line = msgspec.convert(value, _TraceLine, strict=False)  # exports write 12.0 and "12"
         body = line.body
         if isinstance(body, str):
             body = msgspec.json.decode(body, type=dict[str, Any])
@@ -107,55 +104,23 @@ def _options(args: Arguments, kind: type[T]) -> T:
         raise SettingsError(f"--dataset-args: {error}. This dataset takes {known}.") from None
 
 
-def _read(args: Arguments, parse: Callable[[Any], Item | None], json_only: bool) -> list[Item]:
+def _read(
+    args: Arguments,
+    parse: Callable[[Any], Item | None],
+    json_only: bool,
+    columns: Sequence[str] = (),
+) -> list[Item]:
     path = args.dataset_path
     assert path is not None
-    json_only = json_only or Path(path).suffix.lower() in _JSON_SUFFIXES
-    text = read_text(path)
-    if "\0" in text:
-        raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    array = _as_one_array(path, text)
-    records = text.split("\n") if array is None else array  # splitlines would cut at U+2028
-    del text
     items = []
-    for number, record in enumerate(records, 1):
-        if array is None and not record.strip():
-            continue
+    for place, record in read_records(path, json_only, columns):
         try:
-            item = parse(_decode(record, json_only) if array is None else record)
+            if (item := parse(record)) is not None:
+                msgspec.json.encode(item)  # which finds half of a surrogate pair
+                items.append(item)
         except (ValueError, RecursionError) as error:
-            place = f"{'line' if array is None else 'item'} {number}"
             raise SettingsError(f"{path}, {place}: {str(error).rstrip('.')}.") from None
-        if item is not None:
-            items.append(item)
     if not items:
         turns = f" of {args.min_turns} turns or more" if args.min_turns else ""
         raise SettingsError(f"{path} holds no prompts{turns}.")
     return items
-
-
-def _as_one_array(path: str, text: str) -> list[Any] | None:
-    """The items of a .json file that is a single array, as opposed to one value a line."""
-    if Path(path).suffix.lower() != ".json" or not re.match(r"\s*\[", text):
-        return None
-    try:
-        whole: list[Any] = json.loads(text)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":
-            return None
-        raise SettingsError(f"{path}, line {error.lineno}: not JSON ({error.msg}).") from None
-    except RecursionError:
-        raise SettingsError(f"{path} is nested too deeply to be a dataset.") from None
-    return whole
-
-
-def _decode(line: str, json_only: bool) -> Any:
-    if not (json_only or _LOOKS_LIKE_JSON.match(line)):
-        return line
-    try:
-        value = msgspec.json.decode(line)
-    except msgspec.DecodeError as error:
-        raise ValueError(
-            f"{error}. Each line must be one JSON value; plain text belongs in a .txt file"
-        ) from None
-    return value if isinstance(value, str | list | dict) else line.strip()  # 42 is a prompt

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from headrace.perf.apis import PROMPT_FIELDS, Messages, Prompt, is_token_ids, prompt_in
 from headrace.perf.arguments import Arguments
+from headrace.perf.prompts import PROMPT_FIELDS, Messages, Prompt, is_token_ids, prompt_in
 
 _ROLES = {
     "system": "system",
@@ -45,7 +45,7 @@ def as_prompt(value: Any, any_body: bool = False) -> Prompt:
     if isinstance(value, list) and value:
         if all(type(token) is int and token >= 0 for token in value):
             return value
-        if all(isinstance(m, dict) and ("role" in m or "type" in m) for m in value):
+        if all(map(_is_message, value)):
             return value
         raise ValueError('a list must hold token ids, or messages with a "role" and a "content".')
     raise ValueError("the prompt is empty or not text.")
@@ -92,6 +92,14 @@ def as_conversation(prompt: Prompt, args: Arguments) -> Item | None:
     if len(turns) < (args.min_turns or 1):
         return None
     return Item(turns[0], later_turns=tuple(turns[1:]))
+
+
+def _is_message(value: Any) -> bool:
+    """Or an item of the Responses API. Only a reply, which may be a tool call, can lack content."""
+    if not _is_map(value):
+        return False
+    role = value.get("role")
+    return "type" in value or role == "assistant" or None not in (role, value.get("content"))
 
 
 def _is_map(value: Any) -> bool:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from headrace.perf.apis import Api
 from headrace.perf.client import Client
 from headrace.perf.plan import Job, Jobs, Step
-from headrace.perf.replies import Reply
+from headrace.perf.replies.base import Reply
 
 _TICK_S = 0.01
 
@@ -33,6 +33,7 @@ class Outcome(Struct, array_like=True):
     prompt_tokens: int | None
     output_tokens: int | None
     cached_tokens: int | None
+    hidden_tokens: int  # of reasoning that was counted and not sent
     answers: list[str]
     unseen: str
     frames: list[bytes] | None
@@ -45,6 +46,7 @@ def outcome_of(job: Job, reply: Reply, conversation: int, turn: int, start: floa
         *(job, conversation, turn, start, reply.sent, end, times, reply.status),
         *(reply.cause, reply.error, reply.finish_reason),
         *(reply.prompt_tokens, reply.output_tokens, reply.cached_tokens),
+        hidden_tokens=0 if reply.unseen else reply.reasoning_tokens,
         answers=["".join(pieces) for _, pieces in sorted(reply.texts.items())],
         unseen="".join(reply.unseen),
         frames=reply.kept,

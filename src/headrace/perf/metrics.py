@@ -1,7 +1,6 @@
 """Reduces a stored run to its figures. A figure that cannot be known is None, never 0."""
 
 import sqlite3
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -77,13 +76,14 @@ class _Gaps:
 
 def analyse(path: Path) -> Run:
     with store.opened(path) as (db, info):
-        cursor = db.execute(f"SELECT {', '.join(_COLUMNS)} FROM result")
-        blocks = [np.array(rows, np.float64) for rows in _batches(cursor)]  # NULL becomes NaN
-        table = np.concatenate([np.empty((0, len(_COLUMNS))), *blocks])
+        rows = db.execute(f"SELECT {', '.join(_COLUMNS)} FROM result")
+        (total,) = db.execute("SELECT count(*) FROM result").fetchone()
+        table = np.fromiter(rows, (np.float64, len(_COLUMNS)), total)  # NULL becomes NaN
         every = dict(zip(_COLUMNS, table.T, strict=True))
-        good = dict(zip(_COLUMNS, table[every["success"] == 1].T, strict=True))
-        begin = float(every["start_time"].min()) if len(table) else 0.0
-        end = float(every["completed_time"].max()) if len(table) else 0.0
+        kept = slice(None) if every["success"].all() else every["success"] == 1  # a view, if it can
+        good = dict(zip(_COLUMNS, table[kept].T, strict=True))
+        begin = float(every["start_time"].min()) if total else 0.0
+        end = float(every["completed_time"].max()) if total else 0.0
         gaps, timeline = _read_chunks(db, every, begin, max(end, begin + 1e-9))
 
         samples = _samples(good)
@@ -200,7 +200,7 @@ def _read_chunks(
         "SELECT start_time + coalesce(first_chunk_latency, latency), "
         "coalesce(completion_tokens, 0), inter_token_latencies FROM result WHERE success"
     )
-    for rows in _batches(cursor):
+    while rows := cursor.fetchmany(256):
         first, counts, texts = zip(*rows, strict=True)
         lists = [decode(text) for text in texts]
         sizes = np.array([len(gaps_s) for gaps_s in lists])
@@ -218,11 +218,6 @@ def _read_chunks(
     in_flight = np.searchsorted(sent, middles) - np.searchsorted(done, middles)
     rates = tokens / np.diff(edges)
     return gaps, Timeline((middles - begin).tolist(), in_flight.tolist(), rates.tolist())
-
-
-def _batches(cursor: sqlite3.Cursor) -> Iterator[list[Any]]:
-    while rows := cursor.fetchmany(256):
-        yield rows
 
 
 def _mean(values: Floats) -> float | None:

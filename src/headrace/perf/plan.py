@@ -2,17 +2,19 @@
 
 import math
 import random
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, count
 from typing import Any
 
 from msgspec import Struct
 
 from headrace.contract.errors import SettingsError
-from headrace.perf.apis import LIMIT_FIELDS, Api, Body, Messages, encode
+from headrace.perf.apis import Api, encode
 from headrace.perf.arguments import MAX_REQUESTS, Arguments, as_list, refuse_given
 from headrace.perf.datasets import Dataset
 from headrace.perf.items import Item
+from headrace.perf.prompts import LIMIT_FIELDS, Body, Messages
 
 DEFAULT_NUMBER = 1000
 
@@ -111,12 +113,13 @@ def warmup_count(args: Arguments, number: int | None) -> int:
     return math.ceil(args.warmup_num * ((number or DEFAULT_NUMBER) if share else 1))
 
 
-def arrivals(number: int, rate: float, burstiness: float, rng: random.Random) -> list[float]:
+def arrivals(number: int, rate: float, burstiness: float, rng: random.Random) -> Sequence[float]:
     """Seconds from the start, with gamma-distributed gaps scaled to a mean of exactly 1 / rate."""
     even = burstiness > 1e9
-    gaps = [1.0 if even else rng.gammavariate(burstiness, 1) + 1e-12 for _ in range(number - 1)]
+    drawn = (1.0 if even else rng.gammavariate(burstiness, 1) + 1e-12 for _ in range(number - 1))
+    gaps = array("d", drawn)
     scale = len(gaps) / rate / (sum(gaps) or 1)
-    return [time * scale for time in accumulate(gaps, initial=0.0)]
+    return array("d", (time * scale for time in accumulate(gaps, initial=0.0)))
 
 
 class Jobs:

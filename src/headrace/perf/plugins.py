@@ -4,6 +4,7 @@ import importlib.util
 import json
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import entry_points
@@ -11,7 +12,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from headrace.contract.errors import HeadraceError, SettingsError
-from headrace.perf.arguments import Arguments, as_list, read_text
+from headrace.perf.arguments import Arguments, as_list
+from headrace.perf.records import read_text
 from headrace.perf.tokens import load_tokenizer
 
 ENTRY_POINT_GROUP = "headrace.perf"
@@ -63,7 +65,7 @@ class DatasetPluginBase:
         raise NotImplementedError("build_messages is not defined")
 
     def dataset_line_by_line(self, path: str) -> Iterator[str]:
-        return (line for line in read_text(path).split("\n") if line.strip())
+        return filter(None, map(str.strip, read_text(path).split("\n")))
 
     def dataset_json_list(self, path: str) -> Iterator[Any]:
         yield from json.loads(read_text(path))
@@ -114,8 +116,6 @@ def blamed_on(plugin: str) -> Iterator[None]:
     except HeadraceError:
         raise
     except Exception as error:
-        import traceback
-
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}:{frame.lineno})"
         raise SettingsError(

@@ -71,4 +71,5 @@ async def probe(api: Api, job: Job, full: Job) -> Row:
 def _show(api: Api, outcome: Outcome) -> None:
     print(f"> POST {api.target.public_url}", file=sys.stderr)
     for mark, data in [(">", outcome.job.body), *(("<", frame) for frame in outcome.frames or ())]:
-        print(mark, repr(api.target.hide(data.decode(errors="replace")))[1:-1], file=sys.stderr)
+        text = api.target.secrets.hide(data.decode(errors="replace"), outcome.job.headers)
+        print(mark, repr(text)[1:-1], file=sys.stderr)

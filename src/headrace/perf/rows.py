@@ -7,12 +7,13 @@ from typing import Any
 
 import msgspec
 
-from headrace.contract.errors import SettingsError
-from headrace.perf.apis import Api, is_token_ids, prompt_in
+from headrace.contract.errors import HeadraceError
+from headrace.perf.apis import Api
 from headrace.perf.load import Outcome
 from headrace.perf.plugins import blamed_on
+from headrace.perf.prompts import is_token_ids, plain_text, prompt_in
+from headrace.perf.replies.base import Tokens
 from headrace.perf.store import Row
-from headrace.perf.tokens import plain_text
 
 _ERROR_CHARACTERS = 500
 _Counts = tuple[int | None, int | None]
@@ -25,11 +26,11 @@ def make_row(outcome: Outcome, api: Api, origin: float) -> Row:
     if cause is None:
         try:
             (prompt_tokens, output_tokens), counted_by = count_tokens(outcome, api)
-        except SettingsError as fault:
+        except HeadraceError as fault:
             cause, error, times = "counting failed", str(fault), []
 
     sequences = max(len(outcome.answers), 1)
-    later_tokens = (output_tokens or 0) / sequences - 1
+    later_tokens = ((output_tokens or 0) - outcome.hidden_tokens) / sequences - 1
     # A lone chunk hides its tokens' pace, unless the only later one is the token that ends it.
     paced = len(times) > 1 or (times and later_tokens <= 1 and outcome.end > times[0])
     tpot = (outcome.end - times[0]) / later_tokens if paced and later_tokens > 0 else None
@@ -40,7 +41,7 @@ def make_row(outcome: Outcome, api: Api, origin: float) -> Row:
         success=cause is None,
         status=outcome.status or None,
         error_cause=cause,
-        error=error and _one_line(target.hide(error)),
+        error=error and _one_line(target.secrets.hide(error, job.headers)),
         start_time=outcome.start - origin,
         sent_time=outcome.sent - origin,
         completed_time=outcome.end - origin,
@@ -57,8 +58,8 @@ def make_row(outcome: Outcome, api: Api, origin: float) -> Row:
         repeated=job.repeated,
         finish_reason=outcome.finish_reason,
         inter_token_latencies=_as_json([later - earlier for earlier, later in pairwise(times)]),
-        request=target.hide_in_json(job.body.decode()),
-        response=target.hide_in_json(_as_json(outcome.answers)),
+        request=target.secrets.hide_in_json(job.body.decode()),
+        response=target.secrets.hide_in_json(_as_json(outcome.answers)),
     )
 
 
@@ -98,7 +99,8 @@ def _by_plugin(outcome: Outcome, api: Api) -> _Counts:
         kept = api.reply.for_counting(outcome.job.body, outcome.frames or [])
         frames = [frame.decode(errors="replace") for frame in kept]
         counts = api.plugin.parse_responses(frames, request=json.loads(outcome.job.body))
-        prompt, output = (None if count is None else operator.index(count) for count in counts)
+        numbers = [None if count is None else operator.index(count) for count in counts]
+        prompt, output = msgspec.convert(numbers, tuple[Tokens, Tokens])
     return (prompt, output) if prompt or output else (None, None)  # (0, 0) is "no tokenizer"
 
 

@@ -192,10 +192,10 @@ class Session:
         return store.RunInfo(
             name=self.name,
             model=args.model,
-            url=target.hide(target.public_url),
+            url=target.secrets.hide(target.public_url),
             started_at=started_at.isoformat(timespec="seconds"),
             headrace_version=version("headrace"),
-            arguments=json.loads(target.hide_in_json(msgspec.json.encode(public).decode())),
+            arguments=json.loads(target.secrets.hide_in_json(msgspec.json.encode(public).decode())),
             parallel=step.parallel,
             rate=step.rate,
             is_trace=self.dataset.is_trace,

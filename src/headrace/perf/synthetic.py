@@ -4,9 +4,9 @@ import random
 from collections.abc import Iterator
 
 from headrace.contract.errors import SettingsError
-from headrace.perf.apis import Messages
 from headrace.perf.arguments import Arguments
 from headrace.perf.items import Item
+from headrace.perf.prompts import Messages
 from headrace.perf.tokens import Tokenizer
 
 DEFAULT_LENGTH = 1024

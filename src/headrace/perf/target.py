@@ -1,19 +1,16 @@
-"""Where requests go, the headers they carry, and the secrets that must not be written down."""
+"""Where requests go, and the headers they carry."""
 
 import base64
-import json
 import re
-from functools import partial
-from urllib.parse import parse_qsl, quote, unquote, urlsplit
+from urllib.parse import quote, unquote, unquote_plus, urlsplit
 
 from headrace.contract.errors import SettingsError
+from headrace.perf.secrets import Secrets
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _OWN_HEADERS = {"content-length", "transfer-encoding", "accept-encoding"}
-_PUBLIC_HEADERS = {"content-type", "accept", "host", "connection", "anthropic-version"}
-_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
+_SPELLINGS = (str, unquote_plus)  # in which a server may quote the query
 _URL_CHARACTERS = "%/:@!$&'()*+,;=?"
-_SHORTEST_SECRET = 8  # shorter values are placeholders, and hiding them would mangle prose
 
 
 class Target:
@@ -42,35 +39,21 @@ class Target:
             "accept": "*/*",
             "accept-encoding": "identity",
         }
-        secrets = [value for _, value in parse_qsl(parts.query)]
+        query = [pair.partition("=")[::2] for pair in parts.query.split("&")]
+        secrets = [(name, read(value or name)) for name, value in query for read in _SPELLINGS]
         given = check_headers(headers)
         if parts.username is not None:
-            secrets.append(unquote(parts.password or parts.username))
+            secrets.append(("password", unquote(parts.password or parts.username)))
             login = unquote(f"{parts.username}:{parts.password or ''}").encode()
             given.setdefault("authorization", f"Basic {base64.b64encode(login).decode()}")
         self._headers |= given
-        for name, value in given.items():
-            if name not in _PUBLIC_HEADERS:
-                secrets.append(value.rpartition(" ")[2])  # without a scheme such as Bearer
-        self._secrets = sorted({s for s in secrets if len(s) >= _SHORTEST_SECRET}, key=len)[::-1]
+        self.secrets = Secrets([*secrets, *given.items()])
         self._head = self._render(self._headers)
 
     def message(self, body: bytes, headers: dict[str, str]) -> bytes:
         """A whole HTTP request. The command line's headers win over a request's own."""
         head = self._render(headers | self._headers) if headers else self._head
         return b"%bcontent-length: %d\r\n\r\n%b" % (head, len(body), body)
-
-    def hide(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
-
-    def hide_in_json(self, text: str) -> str:
-        """Only within strings, so that it stays JSON when a secret reads like a number."""
-        write = partial(json.dumps, ensure_ascii=False)
-        if not any(write(secret)[1:-1] in text for secret in self._secrets):
-            return text
-        return _JSON_STRING.sub(lambda found: write(self.hide(json.loads(found[0]))), text)
 
     def _render(self, headers: dict[str, str]) -> bytes:
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())

@@ -1,0 +1,31 @@
+"""The forms that a prompt takes, and where request bodies keep it."""
+
+from typing import Any
+
+Body = dict[str, Any]
+Messages = list[dict[str, Any]]
+Prompt = str | list[int] | Messages | Body
+
+PROMPT_FIELDS = ("messages", "prompt", "input", "text_input", "text")
+LIMIT_FIELDS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+
+
+def is_token_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], int)
+
+
+def prompt_in(body: Body) -> Any:
+    """The prompt of a request body, or None if it is in no field that we know."""
+    prompt = next((body[name] for name in PROMPT_FIELDS if name in body), None)
+    if isinstance(prompt, list) and (system := body.get("system") or body.get("instructions")):
+        return [{"role": "system", "content": system}, *prompt]
+    return prompt
+
+
+def plain_text(prompt: Any) -> str:
+    """All the text of a prompt: a string, chat messages or content blocks."""
+    if isinstance(prompt, dict):
+        return plain_text(prompt.get("content") or prompt.get("text"))
+    if isinstance(prompt, list):
+        return "\n\n".join(filter(None, map(plain_text, prompt)))
+    return prompt if isinstance(prompt, str) else ""
