@@ -93,15 +93,20 @@ class _Handler(BaseHTTPRequestHandler):
             content = "".join(f"{name}data: {json.dumps(frame)}\n\n" for name, frame in pairs)
         elif isinstance(reply, Status):
             status, content = reply.code, json.dumps({"error": {"message": reply.message}})
+        elif isinstance(reply, bytes):
+            content = reply
         else:
             content = json.dumps(reply)
+        content = content if isinstance(content, bytes) else content.encode()
         self.send_response(status)
         self.send_header("content-type", kind)
         self.send_header("content-length", len(content) + missing)
         self.send_header("retry-after-ms", "1")
         self.send_header("retry-after", "0")
+        if 300 <= status < 400:
+            self.send_header("location", reply.message)
         self.end_headers()
-        self.wfile.write(content.encode())
+        self.wfile.write(content)
 
     do_GET = do_POST
 

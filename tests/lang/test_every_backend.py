@@ -17,6 +17,7 @@ CHATS = {"local", "endpoint", "chat", "anthropic"}
 TEXTS = {"local", "endpoint", "completion"}
 NATIVE = {"local", "endpoint"}
 SUITE = {}
+INTEGER = {"json_schema": {"type": "integer"}}
 FRANCE = sgl.user("What is the capital of France?")
 
 
@@ -72,10 +73,30 @@ def overlapping_choices(s):
 @on(TEXTS)
 def typed_text(s):
     s += "Counting down: -1, -2, -3, -4, " + sgl.gen_int("int")
-    s += "\nPi is about " + sgl.gen("float", 4, dtype=float)
+    s += "\n3.14, 3.14, 3.14, " + sgl.gen("float", dtype=float)
     s += '\n"St. Louis", "St. Louis", "St. Louis", ' + sgl.gen_string("str", 12)
     s += "\n>>> 1 == 1\n" + sgl.gen("bool", dtype=bool)
     assert [s[k] for k in ("int", "float", "str", "bool")] == ["-5", "3.14", '"St. Louis"', "True"]
+
+
+@on(TEXTS)
+def a_number_may_use_its_last_token_but_not_be_cut(s):
+    whole, cut = s.fork(2)
+    whole += "10, 11, 12, 13," + sgl.gen_int("x", 3)
+    cut += "1010, 1011, 1012, 1013," + sgl.gen_int("x", 3)
+    assert whole["x"] == "14"
+    assert re.search("max_tokens cut .* ' 10'", str(cut.error()))
+
+
+@on(NATIVE)
+def a_pattern_may_use_its_last_token_but_not_be_cut(s):
+    whole, *cut = forks = s.fork(4)
+    forks += "1010, 1011, 1012, 1013, "
+    whole += sgl.gen("x", 2, regex=r"[0-9]{2}")
+    for fork, shape in zip(cut, ({"regex": "[0-9]{4}"}, {"regex": "[0-9]+"}, INTEGER), strict=True):
+        fork += sgl.gen("x", 2, **shape)
+    assert whole["x"] == "10"
+    assert all("max_tokens cut" in str(fork.error()) for fork in cut)
 
 
 @on(NATIVE)

@@ -171,6 +171,7 @@ def test_a_string_enum_appends_its_value():
         (lambda: sgl.gen(max_tokens=-1), "max_tokens"),
         (lambda: sgl.gen(stop=["a", 3]), "stop"),
         (lambda: sgl.gen(temperature="hot"), "temperature"),
+        (lambda: sgl.gen(presence_penalty=float("nan")), "presence_penalty"),
         (lambda: sgl.gen(32), "name"),
         (lambda: sgl.gen(dtype=list), "dtype"),
         (lambda: sgl.gen(regex="("), "regex"),
@@ -236,6 +237,23 @@ def test_forks_of_an_empty_state_overlap_and_leave_it_unchanged():
     backend.gate.set()
     assert (state["out"], state.text()) == (["<2>", "<2>", "<3>"], "")
     assert [fork.text() for fork in state.ret_value] == ["xy<2>", "xx<2>", "xxx<3>"]
+
+
+def test_forks_call_the_backend_no_more_at_once_than_it_can_use():
+    backend = Script("a")
+    backend.concurrency = 4
+    backend.gate.clear()
+
+    def body(s):
+        forks = s.fork(20)
+        forks += sgl.gen("x")
+        forks.join()
+
+    state = run(body, backend)
+    wait_until(lambda: backend.waiting >= 4)
+    assert not state._executor.run._watchers  # which every step of every fork would look through
+    backend.gate.set()
+    assert (state["x"], backend.most_waiting) == (["a"] * 20, 4)
 
 
 def test_forks_inherit_what_was_queued_and_join_in_both_modes():

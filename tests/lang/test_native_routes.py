@@ -147,7 +147,10 @@ def test_a_server_that_is_not_ours(mock, tmp_path):
     def scored(body):
         start = body["logprob_start_len"]
         rows = [[[-1.0, id, ""] for id in ids[start:]] for ids in body["input_ids"]]
-        return [{"meta_info": {"input_token_logprobs": [[None, 0, ""], *r[1:]]}} for r in rows]
+        return [
+            {"text": "", "meta_info": {"input_token_logprobs": [[None, *r[0][1:]], *r[1:]]}}
+            for r in rows
+        ]
 
     (tmp_path / "tokenizer.json").write_text(byte_tokenizer().definition)
     mock.replies = [{"model_path": str(tmp_path)}]

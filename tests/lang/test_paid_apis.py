@@ -7,7 +7,7 @@ import openai
 import pytest
 
 import headrace.lang as sgl
-from headrace import SettingsError
+from headrace import EngineError, SettingsError
 from tests.lang.support import (
     USAGE,
     Events,
@@ -28,8 +28,8 @@ def gpt(mock, model="gpt-4o", **options):
     return sgl.OpenAI(model, base_url=mock.url, api_key="key", **options)
 
 
-def claude(mock):
-    return sgl.Anthropic("claude", base_url=mock.url, api_key="key")
+def claude(mock, model="claude"):
+    return sgl.Anthropic(model, base_url=mock.url, api_key="key")
 
 
 def test_azure(mock):
@@ -64,7 +64,7 @@ def test_only_the_sdk_retries_and_only_what_may_pass(mock, make, sdk, good):
 )
 def test_a_stream_that_stops_midway_raises_and_repeats_nothing(mock, make, frames, broken):
     mock.replies, pieces = [Events(frames, broken)], []
-    with pytest.raises(Exception, match=r"ended before|Connection error|closed connection"):
+    with pytest.raises(EngineError, match="ended before"):
         pieces.extend(run(ask(sgl.gen("x")), make(mock), stream=True).text_iter("x"))
     assert pieces == ["Hel"] and len(mock.seen) == 1
 
@@ -124,6 +124,68 @@ def test_reasoning_models_get_their_own_length_field_and_no_stop(mock, model, ov
     assert {"stop", "temperature"}.isdisjoint(mock.bodies[0]) == reasons
 
 
+def test_reasoning_models_are_asked_once_for_each_sample(mock):
+    mock.replies = [lambda body: chat_reply(str(body["seed"]))]
+    assert run(ask(sgl.gen("x", n=3, seed=4)), gpt(mock, "gpt-6-luna"))["x"] == ["4", "5", "6"]
+    assert not any("n" in body for body in mock.bodies)
+
+
+@pytest.mark.parametrize(
+    ("model", "thinks"),
+    [
+        ("claude-sonnet-5", True),
+        ("anthropic.claude-opus-5-5", True),
+        ("claude-haiku-4-5-20251001", False),
+        ("claude-3-5-sonnet-20241022", False),
+    ],
+)
+def test_a_claude_that_thinks_unasked_gets_room_to_answer(mock, model, thinks):
+    mock.replies = [claude_reply('{"value": "a"}')]
+    run(ask(sgl.gen()) + ask(sgl.select("x", ["a"])), claude(mock, model)).sync()
+    assert [body["max_tokens"] for body in mock.bodies] == ([8192] * 2 if thinks else [128, 35])
+
+
+@pytest.mark.parametrize(
+    ("model", "reply", "complaint"),
+    [
+        ("gpt-4o", chat_reply(None, refusal="I will not"), "refusal.*I will not"),
+        ("gpt-4o", chat_frame("Ha", 0, "content_filter"), "content_filter"),
+        ("claude", claude_reply("Ha", ending="refusal"), "refusal"),
+        ("claude", claude_reply("{}", ending="schema_enforcement_failed"), "schema_enforcement"),
+        ("gpt-6-sol", chat_frame("", 0, "length"), "all 50 tokens on thinking"),
+        ("claude-opus-5", claude_reply(ending="max_tokens"), "all 50 tokens on thinking"),
+    ],
+)
+def test_an_answer_that_was_not_given_is_no_value(mock, model, reply, complaint):
+    mock.replies, make = [reply], claude if "claude" in model else gpt
+    with pytest.raises(sgl.ProgramError, match=complaint):
+        run(ask(sgl.gen("x", 50)), make(mock, model))["x"]
+
+
+def test_a_model_that_takes_no_prefill_is_answered_with_the_remedy(mock):
+    mock.replies = [Status(400, "This model does not support assistant message prefill.")]
+    with pytest.raises(sgl.UnsupportedError, match="num_api_spec_tokens"):
+        run(ask("Name:" + sgl.gen()), claude(mock)).sync()
+
+
+def test_an_admin_key_in_the_environment_is_never_sent(mock, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("OPENAI_ADMIN_KEY", "admin")
+    mock.replies = [chat_reply("ok")]
+    with pytest.raises(Exception, match="api_key"):
+        run(ask(sgl.gen()), sgl.OpenAI("gpt-4o", base_url=mock.url)).sync()
+    assert not mock.seen
+
+
+def test_a_tagged_union_is_sent_as_the_apis_take_it(mock):
+    branches = [{"$ref": "#/$defs/A"}, {"$ref": "#/$defs/B"}]
+    pet = {"oneOf": branches, "discriminator": {"propertyName": "kind"}}
+    mock.replies = [chat_reply("{}")]
+    run(ask(sgl.gen(json_schema={"properties": {"pet": pet}})), gpt(mock)).sync()
+    sent = mock.bodies[0]["response_format"]["json_schema"]["schema"]
+    assert sent["properties"]["pet"] == {"anyOf": branches}
+
+
 def test_stops_past_the_apis_four_still_apply(mock):
     mock.replies = [chat_reply("one5two")]
     assert run(ask(sgl.gen("x", stop=list("12345"))), gpt(mock))["x"] == "one"
@@ -142,11 +204,12 @@ def test_stops_past_the_apis_four_still_apply(mock):
         ("davinci-002", sgl.gen(json_schema="{}"), "json_schema"),
         ("claude", ask(sgl.gen(presence_penalty=1)), "presence_penalty"),
         ("claude", ask(sgl.gen(seed=1)), "seed"),
+        ("claude-sonnet-5-5", ask(sgl.gen(temperature=0)), "temperature"),
     ],
 )
 def test_what_an_api_lacks_is_refused_unsent(mock, model, steps, complaint):
     with pytest.raises(sgl.UnsupportedError, match=complaint):
-        run(steps, claude(mock) if model == "claude" else gpt(mock, model)).sync()
+        run(steps, claude(mock, model) if "claude" in model else gpt(mock, model)).sync()
     assert not mock.seen
 
 
@@ -205,8 +268,7 @@ def test_scores_of_text_that_is_not_the_echo_are_not_believed(mock):
     assert run("In" + sgl.select("x", [" New", " Paris"]), backend)["x"] == " Paris"
 
 
-def test_another_makers_model_is_never_biased_with_tiktokens_ids(mock, monkeypatch):
-    monkeypatch.setattr("tiktoken.model.get_encoding", pytest.fail)
+def test_logit_bias_needs_the_models_own_tokenizer(mock):
     mock.replies = [completion("no scores")]
     with pytest.raises(SettingsError, match="tokenizer="):
         run("In" + sgl.select("x", ["a", "b"]), gpt(mock, "llama", is_chat_model=False)).sync()

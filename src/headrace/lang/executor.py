@@ -9,8 +9,9 @@ import hashlib
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
@@ -38,13 +39,14 @@ class Settings(NamedTuple):
 class Run(Monitor):
     """What a program's state and all its forks share."""
 
-    __slots__ = ("busy", "cancelled", "in_body", "lock", "settings")
+    __slots__ = ("busy", "cancelled", "in_body", "lock", "room", "settings")
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.settings = settings
         self.lock = threading.Lock()
-        self.busy: set[Executor] = set()
+        self.busy: dict[Executor, None] = {}  # in order, so that forks leave `room` in order
+        self.room: asyncio.Semaphore | None = None  # for calls to the backend, once it forks
         self.in_body = True
         self.cancelled: BaseException | None = None
 
@@ -61,9 +63,13 @@ class Run(Monitor):
             step_loop().call_soon_threadsafe(executor.interrupt)
 
 
+class Dependent(Protocol):
+    def fail(self, error: BaseException) -> None: ...
+
+
 class Action(NamedTuple):
     run: Callable[[], Awaitable[None] | None]
-    dependents: Sequence["Variable | Executor"] = ()  # what fails if it does
+    dependents: Sequence[Dependent] = ()  # what fails if it does
 
 
 Step = str | Boundary | Generation | Selection | Action
@@ -124,7 +130,7 @@ class Executor:
                 return
             if type(step) is not str or self.error or self.run.cancelled:
                 self._queue = deque((step,))
-                self.run.busy.add(self)
+                self.run.busy[self] = None
                 step_loop().call_soon_threadsafe(self._start)
                 return
             self.transcript.append(step)
@@ -138,7 +144,10 @@ class Executor:
         for child in children:
             child.variables, child.role, child._queue = dict(self.variables), self.role, deque()
         with self.run.lock:
-            self.run.busy.update(children)
+            self.run.busy |= dict.fromkeys(children)
+            self.run.room = self.run.room or asyncio.Semaphore(
+                self.run.settings.backend.concurrency
+            )
         self.enqueue(Action(partial(self._release, children), children))
         return children
 
@@ -213,7 +222,7 @@ class Executor:
             with run.lock:
                 if not queue:
                     self._queue = self._task = None
-                    run.busy.remove(self)
+                    del run.busy[self]
                     break
                 step = queue.popleft()
             run.notify()
@@ -240,9 +249,11 @@ class Executor:
                 self._lookahead = self._lookahead or Lookahead(backend, settings.spec_tokens)
                 generate = self._lookahead.generate  # type: ignore[assignment]
             notify = self.run.notify if settings.stream else None
-            return step.run(generate, self.transcript, backend.is_chat_model, notify)
+            return self._with_room(
+                step.run, generate, self.transcript, backend.is_chat_model, notify
+            )
         elif isinstance(step, Selection):
-            return step.run(backend, self.transcript)
+            return self._with_room(step.run, backend, self.transcript)
         elif isinstance(step, Action):
             return step.run()
         elif step.opens:
@@ -250,6 +261,11 @@ class Executor:
         else:
             self.transcript.close()
         return None
+
+    async def _with_room(self, call: Callable[..., Awaitable[None]], *arguments: object) -> None:
+        """However many forks there are, only as many calls as the backend can use are made."""
+        async with self.run.room or nullcontext():
+            await call(*arguments)
 
     async def _run_turn(self, steps: list[Step]) -> None:
         """Speculate if the turn is text and plain `gen`s, and more than one `gen` alone."""
@@ -261,14 +277,16 @@ class Executor:
         ]
         generates = any(isinstance(step, Generation) for step in plain)
         if settings.spec_tokens and generates and len(plain) == len(steps) > 1:
-            await speculate_turn(settings.backend, self.transcript, plain, settings.spec_tokens)
+            await self._with_room(
+                speculate_turn, settings.backend, self.transcript, plain, settings.spec_tokens
+            )
             return
         for step in steps:
             if (work := self._begin(step)) is not None:
                 await work
 
 
-def _dependents(step: Step) -> Sequence["Variable | Executor"]:
+def _dependents(step: Step) -> Sequence[Dependent]:
     if isinstance(step, Generation):
         return (step.variable, step.reasoning) if step.reasoning else (step.variable,)
     if isinstance(step, Selection):

@@ -1,9 +1,6 @@
 """What a program appends to its state. Building an expression checks it and runs nothing."""
 
-import json
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any, NoReturn
 
 from msgspec import Struct
@@ -14,6 +11,7 @@ from headrace.lang.choices import ChoicesSamplingMethod, token_length_normalized
 from headrace.lang.errors import ProgramError, UnsupportedError
 from headrace.lang.options import check_options
 from headrace.lang.reasoning import Thinker, thinker
+from headrace.lang.shapes import settle_shape
 
 MAX_SELECT_CHOICES = 4096
 
@@ -59,6 +57,9 @@ class Expression:
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.parts))
+
+
+Appendable = Expression | str
 
 
 class _AppendTypeError(InvalidRequestError, TypeError):
@@ -111,8 +112,7 @@ def gen(
         return _gen_choice(name, given)
     if choices_method is not None:
         raise InvalidRequestError("choices_method needs choices. Add them.", "choices_method")
-    if not given.keys().isdisjoint(_SHAPES):
-        _settle_shape(given)
+    settle_shape(given)
     return Expression(Gen(_checked_name(name), check_options(given), schema))
 
 
@@ -206,9 +206,6 @@ def video(*_: object, **__: object) -> NoReturn:
     raise UnsupportedError("Programs take only text. Remove the video.")
 
 
-_SHAPES = ("dtype", "regex", "json_schema", "schema")
-
-
 def _checked_name(name: Any) -> str | None:
     if name is None or isinstance(name, str):
         return name
@@ -223,58 +220,3 @@ def _gen_choice(name: str | None, given: dict[str, Any]) -> Expression:
     if extra := given.keys() - {"choices", "choices_method", "temperature"}:
         raise InvalidRequestError(f"{min(extra)} cannot go with choices. Remove it.", min(extra))
     return select(name, **given)
-
-
-def _settle_shape(given: dict[str, Any]) -> None:
-    """Leave one of dtype, regex and json_schema, as text."""
-    if "dtype" in given and given.pop("regex", None) is not None:
-        warnings.warn("Both dtype and regex are set, so only dtype is used.", stacklevel=3)
-    shape, *others = (name for name in _SHAPES if name in given)
-    if others:
-        raise InvalidRequestError(f"Give either {shape} or {others[0]}, not both.", others[0])
-    value = given.pop(shape)
-    if shape == "dtype":
-        given["dtype"] = getattr(value, "__name__", value)
-        if given["dtype"] not in ("int", "float", "str", "bool"):
-            raise InvalidRequestError(
-                f"dtype must be int, float, str or bool; got {value!r:.80}.", "dtype"
-            )
-    elif shape == "regex":
-        given["regex"] = _checked_regex(value)
-    elif shape == "schema":
-        if not (isinstance(value, type) and hasattr(value, "model_json_schema")):
-            raise InvalidRequestError(
-                "schema must be a pydantic class. Pass a JSON schema as json_schema.", "schema"
-            )
-        given["json_schema"] = _class_schema(value)
-    else:
-        given["json_schema"] = _schema_text(value)
-
-
-def _checked_regex(pattern: Any) -> Any:
-    import regex
-
-    try:
-        regex.compile(pattern)
-    except (regex.error, TypeError) as error:
-        raise InvalidRequestError(f"regex cannot be read: {error}. Correct it.", "regex") from None
-    return pattern
-
-
-@lru_cache(maxsize=64)
-def _class_schema(model: Any) -> str:
-    return json.dumps(model.model_json_schema())
-
-
-def _schema_text(schema: Any) -> str:
-    try:
-        text = schema.lstrip("\ufeff") if isinstance(schema, str) else json.dumps(schema)
-        if not isinstance(json.loads(text), dict):
-            raise ValueError("it must be a JSON object")
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InvalidRequestError(
-            f"json_schema cannot be read: {error}. Give JSON text or a dict, or pass a pydantic "
-            "class as schema.",
-            "json_schema",
-        ) from None
-    return text

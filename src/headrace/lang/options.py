@@ -12,6 +12,7 @@ DEFAULT_MAX_TOKENS = 128
 
 Dtype = Literal["int", "float", "str", "bool"]
 _Count = Annotated[int, Meta(ge=0)]
+_Finite = Annotated[float, Meta(ge=-1e30, le=1e30)]  # JSON would send the others as null
 _Phrases = tuple[Annotated[str, Meta(min_length=1)], ...]
 
 
@@ -24,12 +25,12 @@ class GenOptions(Struct, frozen=True, kw_only=True, omit_defaults=True, repr_omi
     stop: _Phrases = ()
     stop_token_ids: tuple[_Count, ...] = ()
     stop_regex: _Phrases = ()
-    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=1e30)] = 1.0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     top_k: Annotated[int, Meta(ge=-1)] = -1
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
+    frequency_penalty: _Finite = 0.0
+    presence_penalty: _Finite = 0.0
     ignore_eos: bool = False
     seed: int | None = None
     return_logprob: bool = False

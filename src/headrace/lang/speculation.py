@@ -67,7 +67,7 @@ class Lookahead:
             return False
         self._token_starts += [len(self._text) + start for start in reply.token_starts]
         self._text += reply.texts[0]
-        self._ended = not reply.token_starts or reply.meta_info["finish_reason"]["type"] != "length"
+        self._ended = not (reply.token_starts and reply.texts[0] and reply.ran_out)
         return True
 
 

@@ -1,22 +1,18 @@
 """What a program's body, and then its caller, holds: `s`."""
 
 import warnings
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
+from collections.abc import AsyncIterator, Generator, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Any, Self, overload
 
-from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import check_integer
 from headrace.lang.executor import Action, Executor
-from headrace.lang.expressions import Boundary, Expression, parts_of, turn
+from headrace.lang.expressions import Appendable, Boundary, Expression, parts_of, turn
+from headrace.lang.forks import ProgramStateGroup
 from headrace.lang.variables import Variable
 from headrace.lang.waiting import Condition
 
 MAX_FORKS = 100_000
-
-Appendable = Expression | str
-_JOIN_MODES = ("gather_variable", "concate_and_append")
 
 
 class ProgramState:
@@ -69,7 +65,7 @@ class ProgramState:
 
         def begin() -> None:
             nonlocal start
-            start = len(executor.transcript.text)
+            start = executor.transcript.length
 
         def end() -> None:
             text = executor.transcript.text[start:]
@@ -82,7 +78,7 @@ class ProgramState:
 
     # Forks
 
-    def fork(self, size: int = 1) -> "ProgramStateGroup":
+    def fork(self, size: int = 1) -> ProgramStateGroup:
         """Copies of this state that run side by side."""
         children = self._executor.fork(check_integer("size", size, 0, MAX_FORKS))
         states = [ProgramState(child, in_coroutine=self._in_coroutine) for child in children]
@@ -267,77 +263,3 @@ class ProgramState:
         except KeyboardInterrupt:
             run.cancel()
             raise
-
-
-class ProgramStateGroup(Sequence[ProgramState]):
-    """The children of one `fork`."""
-
-    def __init__(self, states: list[ProgramState], parent: Executor) -> None:
-        self.states = states
-        self._parent = parent
-        self._inherited = dict(parent.variables)
-        self._inherited_chars = 0
-        parent.enqueue(Action(self._measure))
-
-    def __len__(self) -> int:
-        return len(self.states)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.states[index]
-
-    def __setitem__(self, index: int, state: ProgramState) -> None:
-        if state is not self.states[index]:  # `forks[i] += x` assigns the same state back
-            raise TypeError("A fork cannot be replaced. Append to it with +=.")
-
-    def __iadd__(
-        self, other: Appendable | Sequence[Appendable] | Callable[[int], Appendable]
-    ) -> Self:
-        """Append one thing to all, a list of one for each, or a function of the index."""
-        if isinstance(other, list | tuple) and len(other) != len(self):
-            raise InvalidRequestError(
-                f"There are {len(self)} forks and {len(other)} items to append. Give one for each."
-            )
-        for i, state in enumerate(self.states):
-            each: Any = other[i] if isinstance(other, list | tuple) else other
-            state += each(i) if callable(each) else each
-        return self
-
-    def join(self, mode: str = "gather_variable") -> None:
-        """Give the parent the children's new variables as lists, or else their new text."""
-        if mode not in _JOIN_MODES:
-            raise InvalidRequestError(f"mode must be one of {_JOIN_MODES}; got {mode!r}.", "mode")
-        parent = self._parent
-        endings, sources = [], dict[str, list[Variable]]()
-        for state in self.states:
-            child = state._executor
-            child.check_not_held("join")
-            endings.append(ending := Variable())
-            child.enqueue(Action(partial(self._end, child, ending), (ending,)))
-            for name, variable in child.variables.items():
-                if variable is not self._inherited.get(name):
-                    sources.setdefault(name, []).append(variable)
-        lists = {}
-        for name, variables in sources.items() if mode == "gather_variable" else ():
-            # The parent keeps a variable of its own, but not the list from an earlier join.
-            if name not in parent.variables or parent.variables[name].gathered:
-                lists[gathered := parent.declare(name)] = variables
-                gathered.gathered = True
-        appends = mode == "concate_and_append"
-        parent.enqueue(Action(partial(self._gather, endings, lists, appends), tuple(lists)))
-
-    def _measure(self) -> None:
-        self._inherited_chars = len(self._parent.transcript.text)
-
-    def _end(self, child: Executor, ending: Variable) -> None:
-        ending.fill(child.transcript.extended(), "")
-
-    async def _gather(
-        self, endings: list[Variable], lists: dict[Variable, list[Variable]], appends: bool
-    ) -> None:
-        for ending in endings:
-            await self._parent.run.until(ending.is_done)
-            ending.checked()
-        for gathered, variables in lists.items():
-            gathered.fill([variable.value for variable in variables], "")
-        for ending in endings if appends else ():
-            self._parent.transcript.repeat(ending.value, self._inherited_chars)

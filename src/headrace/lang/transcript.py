@@ -1,6 +1,7 @@
 """A state's text, which only ever grows, and where the turns lie in it."""
 
 import copy
+import threading
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -15,45 +16,53 @@ class _Turn(NamedTuple):
 
 
 class Transcript:
-    __slots__ = (
-        "_after",
-        "_opened",
-        "_roles",
-        "_start",
-        "_turns",
-        "layout",
-        "loose",
-        "role",
-        "text",
-    )
+    """One thread at a time adds to it, and any may read `text`."""
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.text = ""
+        self.length = 0  # of the text
         self.role: str | None = None  # of the open turn
-        self.loose = ""  # the text that belongs to no turn
+        self.has_loose_words = False  # more than whitespace lies outside the turns
+        self._has_loose_text = False
+        self._pieces, self._joining = [""], threading.Lock()
         self._turns: list[_Turn] = []
         self._roles: list[str] = []
         self._opened, self._start, self._after = 0, 0, ""
 
+    @property
+    def text(self) -> str:
+        """Joined only when read, so that an append does not copy all that came before."""
+        pieces = self._pieces
+        if len(pieces) > 1:
+            with self._joining:
+                count = len(pieces)
+                pieces[:count] = ["".join(pieces[:count])]
+        return pieces[0]
+
     def append(self, text: str) -> None:
-        self.text += text
-        if self.role is None:
-            self.loose = self.loose + text if self._roles else self.text
+        self._write(text)
+        if self.role is None and text:
+            self._has_loose_text = True
+            self.has_loose_words |= not text.isspace()
 
     def open(self, role: str) -> None:
         self._roles.append(role)
         before, self._after = self.layout.affixes(self._roles)
-        self._opened = len(self.text)
-        self.text += before
-        self.role, self._start = role, len(self.text)
+        self._opened = self.length
+        self._write(before)
+        self.role, self._start = role, self.length
 
     def close(self) -> None:
         assert self.role is not None
-        end = len(self.text)
-        self.text += self._after
-        self._turns.append(_Turn(self.role, self._start, end, slice(self._opened, len(self.text))))
+        end = self.length
+        self._write(self._after)
+        self._turns.append(_Turn(self.role, self._start, end, slice(self._opened, self.length)))
         self.role = None
+
+    def _write(self, text: str) -> None:
+        if text:
+            self._pieces.append(text)
+            self.length += len(text)
 
     def repeat(self, other: "Transcript", since: int) -> None:
         """Append what `other` holds from that place on. Outside a turn, its turns stay turns."""
@@ -68,6 +77,7 @@ class Transcript:
 
     def extended(self, text: str = "") -> Self:
         twin = copy.copy(self)
+        twin._pieces = [self.text]
         twin._turns, twin._roles = [*self._turns], [*self._roles]
         twin.append(text)
         return twin
@@ -91,7 +101,7 @@ class Transcript:
         A template may rewrite earlier turns, so a reply's prompt is rendered afresh.
         """
         turns, text = self._turns, self.text
-        if self.role == "assistant" and turns and not self.loose:
+        if self.role == "assistant" and turns and not self._has_loose_text:
             messages = [
                 {"role": role, "content": quote(text[a:b]) if role == "user" else text[a:b]}
                 for role, a, b, _ in turns

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from headrace.lang.errors import ProgramError
@@ -14,6 +15,7 @@ PATTERNS: dict[Dtype, str] = {
     "bool": "True|False",
 }
 NUMBERS = ("int", "float")
+PEEK_TOKENS = 5  # enough to tell ",000" from ",0001"
 
 _THOUSANDS = re.compile(r"[-+]?[0-9]{1,3}(?:,[0-9]{3})+(?!,?[0-9])")
 
@@ -27,6 +29,17 @@ def leading_number(text: str, dtype: Dtype) -> str:
     return found[0] if found else ""
 
 
+async def whole_number(
+    text: str, dtype: Dtype, ran_out: bool, peek: Callable[[], Awaitable[str]]
+) -> str:
+    """`leading_number`. If `text` ran out of tokens within it, `peek` gives what comes next."""
+    number = leading_number(text, dtype)
+    is_open = ran_out and number and re.fullmatch(r"[-+]?[0-9,.]+", text.lstrip())
+    if is_open and leading_number(text + await peek(), dtype) != number:
+        raise cut_short(text)
+    return number
+
+
 def read_value(text: str, options: GenOptions, schema: Any) -> Any:
     """What the variable gets. A value that was cut short must not pass for a whole one."""
     try:
@@ -36,9 +49,16 @@ def read_value(text: str, options: GenOptions, schema: Any) -> Any:
             json.loads(text)
         elif options.dtype and not re.fullmatch(PATTERNS[options.dtype], text):
             raise ValueError(f"it is not a whole {options.dtype}")
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise unusable(text, error) from error
     return text
+
+
+def cut_short(text: str) -> ProgramError:
+    return ProgramError(
+        f"max_tokens cut the value short, at {text!r:.300}. Raise it, or give a regex that bounds "
+        "the value's length."
+    )
 
 
 def unusable(text: str, reason: object) -> ProgramError:

@@ -1,35 +1,64 @@
 """Programs on Anthropic's Messages API, through its SDK."""
 
-import asyncio
 import json
 from collections.abc import Sequence
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from headrace.lang.backends.base import Emit, Reply
-from headrace.lang.backends.paid import (
-    Collector,
-    Json,
-    Messages,
-    PaidBackend,
-    closed_schema,
-    conversation,
-    load_sdk,
-)
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from headrace.lang.backends.base import Emit, Json, Reply
+from headrace.lang.backends.collector import Collector
+from headrace.lang.backends.paid import Messages, PaidBackend, conversation, frames_of, load_sdk
+from headrace.lang.backends.reading import shaped
+from headrace.lang.backends.schemas import closed_schema
 from headrace.lang.choices import ChoicesDecision, ChoicesSamplingMethod
+from headrace.lang.errors import UnsupportedError
 from headrace.lang.options import GenOptions
 from headrace.lang.transcript import Transcript
 
 _SAMPLING = ("temperature", "top_p", "top_k")
-_ENDINGS = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length"}
+_ENDINGS = {
+    **dict.fromkeys(("end_turn", "stop_sequence"), "stop"),
+    **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),
+}
+
+
+class _Usage(Struct, frozen=True):
+    input_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class _Part(Struct, frozen=True):
+    """A message, or a delta of one."""
+
+    text: str | None = None
+    thinking: str | None = None
+    stop_reason: str | None = None
+    usage: _Usage | None = None
+
+
+class _Event(Struct):
+    message: _Part = _Part()
+    delta: _Part = _Part()
+    usage: _Usage | None = None
 
 
 class Anthropic(PaidBackend):
     is_chat_model = True
+    _select_temperature = 1.0  # some models that do not reason refuse any other too
 
-    def __init__(self, model_name: str, **client_kw: Any) -> None:
+    def __init__(
+        self, model_name: str, *, is_reasoning_model: bool | None = None, **client_kw: Any
+    ) -> None:
         """`client_kw` go to the SDK's client: `api_key`, `base_url`, `max_retries` and so on."""
-        super().__init__(model_name, partial(load_sdk("anthropic").AsyncAnthropic, **client_kw))
+        self._sdk = load_sdk("anthropic")
+        make_client = partial(self._sdk.AsyncAnthropic, **client_kw)
+        super().__init__(model_name, is_reasoning_model, make_client)
 
     async def generate(
         self, transcript: Transcript, options: GenOptions, emit: Emit | None
@@ -39,7 +68,16 @@ class Anthropic(PaidBackend):
         messages, begun = conversation(transcript)
         if kept := begun.rstrip():  # the API refuses a prefill that ends in whitespace
             messages.append({"role": "assistant", "content": kept})
-        return await self._chat(messages, options, emit, already=begun[len(kept) :])
+        try:
+            return await self._chat(messages, options, emit, already=begun[len(kept) :])
+        except self._sdk.BadRequestError as error:
+            if not (kept and "prefill" in str(error)):
+                raise
+            raise UnsupportedError(
+                f"{self.model_name} cannot continue a turn, so gen must open one: s += "
+                "assistant(gen(...)). To mix text and gens in one turn, use "
+                "@function(num_api_spec_tokens=...)."
+            ) from error
 
     async def select(
         self,
@@ -50,20 +88,17 @@ class Anthropic(PaidBackend):
     ) -> ChoicesDecision:
         return await self._chat_select(transcript, choices, temperature, method)
 
-    def _select_options(self, temperature: float, limit: int) -> GenOptions:
-        # Newer models refuse any temperature, so select's default of 0 is not sent.
-        return GenOptions(max_tokens=limit, temperature=temperature or 1.0)
-
     async def _chat(
         self, messages: Messages, options: GenOptions, emit: Emit | None, already: str = ""
     ) -> Reply:
         """`already` is whitespace that the text has and the prefill lacks."""
-        self._refuse_all_but((*_SAMPLING, "json_schema"), options)
+        sampling = () if self.is_reasoning_model else _SAMPLING
+        self._refuse_all_but((*sampling, "json_schema"), options)
         changed = options.changed()
         sent_stops = [stop for stop in options.stop if stop.strip()]  # it refuses blank ones
         request: Json = {
             "model": self.model_name,
-            "max_tokens": options.limit,
+            "max_tokens": self._limit(options),
             "messages": [message for message in messages if message["role"] != "system"],
             "extra_body": {name: changed[name] for name in _SAMPLING if name in changed},
         }
@@ -75,39 +110,25 @@ class Anthropic(PaidBackend):
             schema = closed_schema(json.loads(options.json_schema), require_all=False)
             request["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         collector = Collector(options, [s for s in options.stop if not s.strip()], emit)
-        calls = [self._read(request, collector, index, already) for index in range(options.n)]
-        tasks = [*map(asyncio.ensure_future, calls)]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-        return collector.reply()
+        calls = (self._read(request, collector, index, already) for index in range(options.n))
+        return await self._collect(collector, calls, options)
 
     async def _read(self, request: Json, collector: Collector, index: int, already: str) -> None:
         """Always as a stream, since the SDK refuses long requests otherwise."""
         usage: dict[str, int] = {}
+        stream = await self.client.messages.create(**request, stream=True)
         try:
-            async with await self.client.messages.create(**request, stream=True) as events:
-                async for event in events:
-                    if event.type == "message_start":
-                        usage |= _counts(event.message.usage)
-                    elif event.type == "message_delta":
-                        usage |= _counts(event.usage)
-                        if reason := event.delta.stop_reason:
-                            collector.add(index, ending=_ENDINGS.get(reason, reason))
-                    elif event.type == "content_block_delta":
-                        text = getattr(event.delta, "text", None) or ""
-                        while text and already:
-                            repeats = text[0] == already[0]
-                            text, already = (text[1:], already[1:]) if repeats else (text, "")
-                        collector.add(index, text, getattr(event.delta, "thinking", None) or "")
+            async with aclosing(frames_of(stream)) as frames:
+                async for frame in frames:
+                    event = shaped(frame, _Event)
+                    if counts := event.usage or event.message.usage:
+                        usage |= {name: count for name, count in asdict(counts).items() if count}
+                    text, reason = event.delta.text or "", event.delta.stop_reason
+                    while text and already:
+                        repeats = text[0] == already[0]
+                        text, already = (text[1:], already[1:]) if repeats else (text, "")
+                    ending = reason and _ENDINGS.get(reason, reason)
+                    collector.add(index, text, event.delta.thinking or "", ending)
         finally:
             written = usage.pop("output_tokens", 0)
             collector.count(self.token_usage, sum(usage.values()), written)
-
-
-def _counts(usage: Any) -> dict[str, int]:
-    names = ("input", "cache_read_input", "cache_creation_input", "output")
-    counts = {f"{name}_tokens": getattr(usage, f"{name}_tokens", None) for name in names}
-    return {name: count for name, count in counts.items() if count is not None}

@@ -11,21 +11,31 @@ from headrace.lang.layout import Layout
 from headrace.lang.options import GenOptions
 from headrace.lang.transcript import Transcript
 
-Emit = Callable[[str, dict[str, Any]], None]  # new text of the first reply, and meta info so far
+Json = dict[str, Any]
+Emit = Callable[[str, Json], None]  # new text of the first reply, and meta info so far
 
 
 class Reply(Struct):
     texts: list[str]  # one for each of `n`
-    meta_info: dict[str, Any] = {}
+    meta_info: Json = {}
     reasoning: list[str] = []  # where an API sends the thinking apart from the text
     token_starts: list[int] | None = None  # places in the first text, from `look_ahead`
+
+    @property
+    def ran_out(self) -> bool:
+        """Whether the first text ended at the length limit."""
+        return ran_out(self.meta_info)
+
+
+def ran_out(meta_info: Json) -> bool:
+    return bool((meta_info.get("finish_reason") or {}).get("type") == "length")
 
 
 class Backend:
     layout = Layout()
     is_chat_model = False  # it reads messages, not text
     speculates = False  # calls are paid for, so `num_api_spec_tokens` applies
-    concurrency = 1024  # how many programs of a batch run at once, unless the caller says
+    concurrency = 1024  # how many programs of a batch, or forks of a program, call it at once
 
     async def generate(
         self, transcript: Transcript, options: GenOptions, emit: Emit | None
@@ -52,7 +62,7 @@ class Backend:
     def flush_cache(self) -> None:
         raise UnsupportedError(f"{type(self).__name__} has no cache that can be flushed.")
 
-    def get_server_info(self) -> dict[str, Any] | None:
+    def get_server_info(self) -> Json | None:
         return None
 
     def shutdown(self) -> None:

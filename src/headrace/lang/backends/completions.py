@@ -1,18 +1,17 @@
 """`select` and typed values on a completion API, which has no grammars."""
 
-import asyncio
 import json
 import re
-import threading
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
 from typing import Protocol
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from headrace.contract.errors import SettingsError
-from headrace.lang.backends.base import Reply, check_greedy
-from headrace.lang.backends.paid import Json, load_sdk, refuse_method
+from headrace.lang.backends.base import Json, Reply, check_greedy
+from headrace.lang.backends.paid import load_sdk, refuse_method
+from headrace.lang.backends.reading import malformed
 from headrace.lang.choices import (
     ChoicesDecision,
     ChoicesSamplingMethod,
@@ -23,13 +22,10 @@ from headrace.lang.choices import (
 )
 from headrace.lang.errors import ProgramError, UnsupportedError
 from headrace.lang.options import GenOptions
-from headrace.lang.values import leading_number
-
-Complete = Callable[[Json, GenOptions], Awaitable[tuple[Reply, list[Json]]]]
+from headrace.lang.values import PEEK_TOKENS, whole_number
 
 _MOST_BIASES = 300
 _NUMBER_TOKENS = 32
-_VOCABULARY_DEADLINE_S = 30.0
 _DIGITS = tuple("0123456789")
 _NO_PREFIX = "select needs more text before it. Append some."
 
@@ -41,15 +37,27 @@ class Encoding(Protocol):
     def decode(self, ids: list[int], /) -> str: ...
 
 
+class Logprobs(Struct):
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    text_offset: list[int] | None = None
+
+
+Complete = Callable[[Json, GenOptions], Awaitable[Reply]]
+Echo = Callable[[list[str]], Awaitable[list[tuple[str, Logprobs | None]]]]
+
+
 class _NoEchoError(Exception):
     """The server does not score a prompt."""
 
 
 class Completions:
-    def __init__(self, complete: Complete, model_name: str, encoding: Encoding | None) -> None:
-        self._complete, self._model_name, self._encoding = complete, model_name, encoding
+    def __init__(
+        self, complete: Complete, echo: Echo, model_name: str, encoding: Encoding | None
+    ) -> None:
+        self._complete, self._echo = complete, echo
+        self._model_name, self._encoding = model_name, encoding
         self._echoes = True
-        self._loading: Future[Encoding] | None = None
 
     async def select(
         self, prompt: str, choices: Sequence[str], temperature: float, method: ChoicesSamplingMethod
@@ -86,9 +94,16 @@ class Completions:
         dtype, begun = options.dtype, ""
         assert dtype is not None
         free = replace(options, dtype=None, max_tokens=min(options.limit, _NUMBER_TOKENS))
+        text = ""
+
+        async def peek() -> str:
+            greedy = GenOptions(max_tokens=PEEK_TOKENS, temperature=0)
+            return (await self._complete({"prompt": prompt + text}, greedy)).texts[0]
+
         while True:
-            reply, _ = await self._complete({"prompt": prompt + begun}, free)
-            if number := leading_number(begun + reply.texts[0], dtype):
+            reply = await self._complete({"prompt": prompt + begun}, free)
+            text = begun + reply.texts[0]
+            if number := await whole_number(text, dtype, reply.ran_out, peek):
                 return number
             begun += await self._pick(prompt + begun, _DIGITS if begun else (*_DIGITS, "-"))
 
@@ -97,9 +112,9 @@ class Completions:
         content, left = "", options.limit
         while left > 0:
             quoted = replace(options, max_tokens=left, stop=('"', *options.stop))
-            reply, _ = await self._complete({"prompt": f'{prompt}"{content}'}, quoted)
+            reply = await self._complete({"prompt": f'{prompt}"{content}'}, quoted)
             content += reply.texts[0]
-            if reply.meta_info["finish_reason"]["type"] == "length":
+            if reply.ran_out:
                 break
             if (len(content) - len(content.rstrip("\\"))) % 2 == 0:
                 return _json_string(content)
@@ -109,7 +124,7 @@ class Completions:
     async def _by_scores(
         self, prompt: str, choices: Sequence[str], method: ChoicesSamplingMethod
     ) -> ChoicesDecision:
-        prefix, *wholes = await self._echo([prompt, *(prompt + choice for choice in choices)])
+        prefix, *wholes = await self._scores([prompt, *(prompt + choice for choice in choices)])
         spelled = [token[2] for token in prefix]
         scored = [
             whole[min(shared_length(spelled, [token[2] for token in whole]), len(whole) - 1) :]
@@ -119,38 +134,39 @@ class Completions:
             raise UnsupportedError(_NO_PREFIX, "choices")
         unconditional = None
         if method.requires_unconditional_logprobs:
-            alone = await self._echo(["".join(token[2] for token in tokens) for tokens in scored])
+            alone = await self._scores(["".join(token[2] for token in tokens) for tokens in scored])
             # A server may put an opening token first, and so score the one after it.
             tails = [each[-len(tokens) :] for each, tokens in zip(alone, scored, strict=True)]
             unconditional = [[[None, *first[1:]], *rest] for first, *rest in tails]
         return decide(method, choices, scored, unconditional)
 
-    async def _echo(self, prompts: list[str]) -> list[Scored]:
-        body = {"prompt": prompts, "echo": True, "logprobs": 0}
+    async def _scores(self, prompts: list[str]) -> list[Scored]:
         try:
-            _, choices = await self._complete(body, GenOptions(max_tokens=0, temperature=0))
+            echoes = await self._echo(prompts)
         except load_sdk("openai").APIStatusError as error:
             if error.status_code not in (429, 401) and re.search("echo|logprobs", str(error)):
                 raise _NoEchoError from error
             raise
-        scores = [choice.get("logprobs") or {} for choice in choices]
-        # A server that ignores `echo` scores text of its own, which says nothing of the choices.
-        if len(choices) != len(prompts) or not all(
-            (choice.get("text") or "").endswith(prompt.lstrip()) and "tokens" in score
-            for choice, prompt, score in zip(choices, prompts, scores, strict=True)
-        ):
+        if len(echoes) != len(prompts):
             raise _NoEchoError
-        return [
-            [
-                [value, None, text]
-                for value, text in zip(s["token_logprobs"], s["tokens"], strict=True)
-            ]
-            for s in scores
-        ]
+        scored = []
+        for prompt, (text, scores) in zip(prompts, echoes, strict=True):
+            values, tokens = (scores.token_logprobs, scores.tokens) if scores else (None, None)
+            # A server that ignores `echo` scores text of its own, which says nothing of a choice.
+            if not (text.endswith(prompt.lstrip()) and values and tokens):
+                raise _NoEchoError
+            if len(values) != len(tokens) or None in values[1:]:
+                raise malformed("it does not score each token of the choices")
+            scored.append([[v, None, token] for v, token in zip(values, tokens, strict=True)])
+        return scored
 
     async def _by_bias(self, prompt: str, choices: Sequence[str]) -> str:
         """Walk the choices' tokens. Where they part, the model may write only those that go on."""
-        encoding = await self._vocabulary()
+        if (encoding := self._encoding) is None:
+            raise SettingsError(
+                f"This server does not score prompts, so select needs the token ids of "
+                f"{self._model_name}. Give the backend that model's tokenizer=."
+            )
         alive = {choice: encoding.encode(prompt + choice) for choice in choices}
         while len(alive) > 1:
             first, *others = alive.values()
@@ -169,7 +185,7 @@ class Completions:
             body: Json = {"prompt": first[:at]}
             if complete is None:
                 body["logit_bias"] = dict.fromkeys(map(str, onward), 100)
-            reply, _ = await self._complete(body, GenOptions(max_tokens=1, temperature=0))
+            reply = await self._complete(body, GenOptions(max_tokens=1, temperature=0))
             token = next((id for id, text in onward.items() if text == reply.texts[0]), None)
             if token is None and complete is None:
                 raise ProgramError(
@@ -180,37 +196,6 @@ class Completions:
                 return complete
             alive = {choice: ids for choice, ids in alive.items() if ids[at : at + 1] == [token]}
         return next(iter(alive))
-
-    async def _vocabulary(self) -> Encoding:
-        if self._encoding is None:
-            if self._loading is None:
-                # tiktoken downloads with no timeout, so not on a thread that exit waits for.
-                self._loading = Future()
-                self._loading.set_running_or_notify_cancel()
-                threading.Thread(target=self._load, args=(self._loading,), daemon=True).start()
-            try:
-                async with asyncio.timeout(_VOCABULARY_DEADLINE_S):
-                    self._encoding = await asyncio.wrap_future(self._loading)
-            except Exception as error:
-                self._loading = None
-                raise SettingsError(
-                    f"This server does not score prompts, so select needs the token ids of "
-                    f"{self._model_name}, which tiktoken could not give ({error!r:.200}). Pass "
-                    "the model's own tokenizer=, or for an OpenAI model fill TIKTOKEN_CACHE_DIR."
-                ) from None
-        return self._encoding
-
-    def _load(self, loading: "Future[Encoding]") -> None:
-        try:
-            loading.set_result(_Tiktoken(self._model_name))
-        except Exception as error:
-            loading.set_exception(error)
-
-
-class _Tiktoken:
-    def __init__(self, model_name: str) -> None:
-        encoding = load_sdk("tiktoken").encoding_for_model(model_name)
-        self.encode, self.decode = encoding.encode_ordinary, encoding.decode
 
 
 def _json_string(content: str) -> str:

@@ -5,23 +5,56 @@ import atexit
 import os
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any
+from contextlib import aclosing, asynccontextmanager
+from typing import Annotated, Any, NamedTuple, cast
 
 import aiohttp
 import msgspec
+from msgspec import Meta, Struct
 
 from headrace.contract.engine import TokenizerFiles
 from headrace.contract.errors import EngineError, InvalidRequestError, SettingsError
-from headrace.lang.backends.native import Json, NativeBackend
+from headrace.lang.backends.base import Json
+from headrace.lang.backends.native import NativeBackend
+from headrace.lang.backends.reading import gave_up, read_json, shaped, unfinished
 from headrace.lang.layout import Layout
 from headrace.lang.waiting import call
-from headrace.text.files import load_tokenizer_files
+from headrace.models.hub import fetch_tokenizer
+from headrace.remote.refusals import ERROR_BYTES, error_text
 from headrace.text.tokenizer import Tokenizer
 
 _BUSY = (429, 503)
 _MOST_WAIT_S = 30.0
-_MOST_FRAME_BYTES = 1 << 27
+_MOST_CONNECTIONS = 512
+
+_Scores = list[tuple[float | None, int, str | None]]
+
+
+class _ModelInfo(Struct):
+    model_path: str
+    tokenizer_path: str | None = None
+    serves_tokenizer: bool = False  # only headrace's server says
+    max_logprobs: Annotated[int, Meta(ge=0)] = 20
+    context_length: Annotated[int, Meta(ge=1)] = 1 << 24
+
+
+class _MetaInfo(Struct):
+    finish_reason: Json | None = None
+    input_token_logprobs: _Scores | None = None
+    input_top_logprobs: list[_Scores | None] | None = None
+
+
+class _Generated(Struct):
+    """The parts of a reply that `NativeBackend` relies on."""
+
+    text: str
+    meta_info: _MetaInfo
+    index: int = 0
+
+
+class _Pool(NamedTuple):
+    session: aiohttp.ClientSession
+    room: asyncio.Semaphore  # in place of the session's own limit, so that waiting has no deadline
 
 
 class RuntimeEndpoint(NativeBackend):
@@ -39,136 +72,127 @@ class RuntimeEndpoint(NativeBackend):
     ) -> None:
         """`verify` is a file of certificates, or False. `timeout_s` bounds the server's silence."""
         if not base_url.startswith(("http://", "https://")):
-            raise SettingsError(f"base_url must start with http:// or https://; got {base_url!r}.")
+            raise SettingsError("base_url must start with http:// or https://. Correct it.")
+        if "@" in base_url.split("/")[2]:
+            raise SettingsError("base_url cannot hold a login. Give the key as api_key.")
         self.base_url, self._timeout_s = base_url.rstrip("/"), timeout_s
         self._headers = {"Content-Type": "application/json"}
         if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
-        self._tls = (
-            ssl.create_default_context(cafile=verify)
-            if isinstance(verify, str)
-            else verify is not False
-        )
+            self._headers["Authorization"] = f"Bearer {api_key.strip()}"
+        self._tls: ssl.SSLContext | bool = verify is not False
+        if isinstance(verify, str):
+            try:
+                self._tls = ssl.create_default_context(cafile=verify)
+            except OSError as error:
+                raise SettingsError(
+                    f"verify={verify!r} is no file of certificates: {error}."
+                ) from None
         # By process id: a forked child must neither use nor close its parent's connections.
-        self._sessions: dict[int, aiohttp.ClientSession] = {}
+        self._pools: dict[int, _Pool] = {}
         try:
-            self.model_info = call(self._json("GET", "/get_model_info"))
-            self._first_score_is_real = self._is_ours = "serves_tokenizer" in self.model_info
-            self._alternatives = min(self._alternatives, self.model_info.get("max_logprobs", 20))
-            own = Tokenizer(self._tokenizer_files(tokenizer))
+            info = shaped(call(self._json("GET", "/get_model_info")), _ModelInfo)
+            self._first_score_is_real = info.serves_tokenizer
+            self._alternatives = min(self._alternatives, info.max_logprobs)
+            if tokenizer is None and info.serves_tokenizer:
+                files = shaped(call(self._json("GET", "/get_tokenizer")), TokenizerFiles)
+            else:  # SGLang's server only names its checkpoint
+                files = fetch_tokenizer(tokenizer or info.tokenizer_path or info.model_path)
+            own = Tokenizer(files)
             layout = Layout(chat_template_name or own.chat_template, own.special_tokens_map)
         except BaseException:
             self.shutdown()
             raise
-        super().__init__(own, layout, self.model_info.get("context_length", 1 << 24))
+        super().__init__(own, layout, info.context_length)
 
     def flush_cache(self) -> None:
-        call(self._bytes("POST", "/flush_cache"))
+        async def flush() -> None:
+            async with self._request("POST", "/flush_cache", None):
+                pass
+
+        call(flush())
 
     def get_server_info(self) -> Json:
-        info: Json = call(self._json("GET", "/server_info"))
-        return info
+        return shaped(call(self._json("GET", "/server_info")), Json)
 
     def shutdown(self) -> None:
-        if (session := self._sessions.pop(os.getpid(), None)) is not None:
+        if (pool := self._pools.pop(os.getpid(), None)) is not None:
             atexit.unregister(self.shutdown)
-            call(session.close())
-
-    def _tokenizer_files(self, name: str | None) -> TokenizerFiles:
-        """From the server if it offers them. SGLang's only names its checkpoint."""
-        if name is None and self._is_ours:
-            content = call(self._bytes("GET", "/get_tokenizer"))
-            return msgspec.json.decode(content, type=TokenizerFiles)
-        from headrace.models.hub import Source
-
-        name = name or self.model_info.get("tokenizer_path") or self.model_info["model_path"]
-        source = Source(name, first="tokenizer.json")
-        return load_tokenizer_files(source.fetch(["*token*.json", "chat_template.*"]))
+            call(pool.session.close())
 
     async def _post(self, body: Json) -> list[Json]:
         replies = await self._json("POST", "/generate", body)
         return [*map(_checked, replies if isinstance(replies, list) else [replies])]
 
     async def _frames(self, body: Json) -> AsyncGenerator[Json, None]:
-        async with self._request("POST", "/generate", body) as response:
-            while line := await response.content.readline(max_line_length=_MOST_FRAME_BYTES):
-                data = line.removeprefix(b"data:").strip()
-                if line.startswith(b"data:") and data != b"[DONE]":
-                    yield _checked(self._decode(data))
+        async with (
+            self._request("POST", "/generate", body) as reads,
+            aclosing(read_json(reads, cumulative=True)) as frames,
+        ):
+            async for frame in frames:
+                yield _checked(frame)
 
     async def _json(self, method: str, path: str, body: Json | None = None) -> Any:
-        return self._decode(await self._bytes(method, path, body))
-
-    async def _bytes(self, method: str, path: str, body: Json | None = None) -> bytes:
-        async with self._request(method, path, body) as response:
-            return await response.read()
-
-    def _decode(self, content: bytes) -> Any:
-        try:
-            return msgspec.json.decode(content)
-        except msgspec.DecodeError:
-            raise EngineError(
-                f"{self.base_url} sent {content[:100]!r}, which is not whole JSON. Check the URL."
-            ) from None
+        async with self._request(method, path, body) as reads:
+            if documents := [document async for document in read_json(reads)]:
+                return documents[-1]
+        raise unfinished()
 
     @asynccontextmanager
     async def _request(
         self, method: str, path: str, body: Json | None
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
         """Waits its turn for as long as a full server says when to come back."""
         data = None if body is None else msgspec.json.encode(body)
-        waited_s = 0.0
+        (session, room), url, waited_s = self._pool(), self.base_url + path, 0.0
         try:
-            while True:
-                async with self._connect().request(method, self.base_url + path, data=data) as got:
-                    if got.status == 200:
-                        yield got
-                        return
-                    pause = got.headers.get("Retry-After", "")
-                    if (
-                        got.status not in _BUSY
-                        or not pause.isdecimal()
-                        or waited_s > self._timeout_s
-                    ):
-                        kind = InvalidRequestError if got.status in (400, 413) else EngineError
-                        reason = _reason(await got.read())
-                        raise kind(f"{self.base_url}{path} answered {got.status}: {reason}")
-                pause_s = min(max(float(pause), 0.1), _MOST_WAIT_S)
-                await asyncio.sleep(pause_s)
-                waited_s += pause_s
-        except (aiohttp.ClientError, TimeoutError) as error:
+            async with room:
+                while True:
+                    # aiohttp's own deadline for silence starts only once the body is written.
+                    async with asyncio.timeout(self._timeout_s):
+                        got = await session.request(method, url, data=data, allow_redirects=False)
+                    async with got:
+                        if got.status == 200:
+                            yield got.content.iter_any()
+                            return
+                        pause = got.headers.get("Retry-After", "")
+                        is_busy = got.status in _BUSY and pause.isdecimal()
+                        if not is_busy or waited_s > self._timeout_s:
+                            raise await _refusal(url, got)
+                    pause_s = min(max(float(pause), 0.1), _MOST_WAIT_S)
+                    await asyncio.sleep(pause_s)
+                    waited_s += pause_s
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError) as error:
             raise EngineError(
                 f"{self.base_url} gave no whole answer ({type(error).__name__}: {error}). Check "
                 "that the server is running, or raise timeout_s."
             ) from error
 
-    def _connect(self) -> aiohttp.ClientSession:
-        if (pid := os.getpid()) not in self._sessions:
-            self._sessions[pid] = aiohttp.ClientSession(
+    def _pool(self) -> _Pool:
+        if (pid := os.getpid()) not in self._pools:
+            session = aiohttp.ClientSession(
                 # Idle connections go before the server drops them, which it may do after 5 s.
-                connector=aiohttp.TCPConnector(limit=512, ssl=self._tls, keepalive_timeout=2),
+                connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=2),
                 headers=self._headers,
                 timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=self._timeout_s),
             )
+            self._pools[pid] = _Pool(session, asyncio.Semaphore(_MOST_CONNECTIONS))
             atexit.register(self.shutdown)
-        return self._sessions[pid]
+        return self._pools[pid]
 
 
-def _checked(reply: Json) -> Json:
-    if "error" in reply:
-        raise EngineError(f"The server gave up on the request: {_message(reply)}")
-    if (ending := reply["meta_info"].get("finish_reason") or {}).get("type") == "abort":
-        raise EngineError(f"The server gave up on the request: {ending.get('message')}")
-    return reply
+def _checked(reply: Any) -> Json:
+    ending = shaped(reply, _Generated).meta_info.finish_reason or {}
+    if ending.get("type") == "abort":
+        raise gave_up(ending)
+    return cast(Json, reply)
 
 
-def _message(body: Any) -> Any:
-    error = body["error"]
-    return error.get("message") if isinstance(error, dict) else error
-
-
-def _reason(content: bytes) -> Any:
+async def _refusal(url: str, response: aiohttp.ClientResponse) -> Exception:
+    if moved := response.headers.get("Location"):
+        return EngineError(f"{url} redirects to {moved}. Make that server the base_url.")
     try:
-        return _message(msgspec.json.decode(content))
-    except (msgspec.DecodeError, KeyError, TypeError):
-        return content[:500].decode(errors="replace")
+        content = await response.content.readexactly(ERROR_BYTES)
+    except asyncio.IncompleteReadError as ended:
+        content = ended.partial
+    kind = InvalidRequestError if response.status in (400, 413) else EngineError
+    return kind(f"{url} answered {response.status}: {error_text(content)}")

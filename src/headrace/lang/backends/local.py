@@ -11,7 +11,8 @@ from headrace.api.async_llm import AsyncLLM
 from headrace.api.async_stream import AsyncStream
 from headrace.api.base import BaseLLM
 from headrace.api.native import NativeReplies, NativeRequest, describe_server
-from headrace.lang.backends.native import Json, NativeBackend
+from headrace.lang.backends.base import Json
+from headrace.lang.backends.native import NativeBackend
 from headrace.lang.layout import Layout
 
 

@@ -8,13 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
 from headrace.api.fitting import encode_within
-from headrace.contract.errors import EngineError, InvalidRequestError
-from headrace.lang.backends.base import Backend, Emit, Reply, check_greedy
+from headrace.contract.errors import InvalidRequestError
+from headrace.lang.backends.base import Backend, Emit, Json, Reply, check_greedy, ran_out
+from headrace.lang.backends.reading import malformed, unfinished
 from headrace.lang.choices import (
     ChoicesDecision,
     ChoicesSamplingMethod,
@@ -25,11 +25,9 @@ from headrace.lang.choices import (
 from headrace.lang.layout import Layout
 from headrace.lang.options import GenOptions
 from headrace.lang.transcript import Transcript
-from headrace.lang.values import NUMBERS, PATTERNS, leading_number
+from headrace.lang.values import NUMBERS, PATTERNS, PEEK_TOKENS, cut_short, whole_number
 from headrace.text.scanner import stop_scanner
 from headrace.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 _THREADED_CHARS = 20_000  # tokenizing more would hold up every other program
 _TAIL_CHARS, _ANCHOR_TOKENS = 256, 8
@@ -56,12 +54,12 @@ class NativeBackend(Backend, ABC):
         self, transcript: Transcript, options: GenOptions, emit: Emit | None
     ) -> Reply:
         prompt = transcript.prompt(self._tokenizer.quote)
-        if options.dtype:
-            prompt, options = _typed(prompt, options)
-        elif not options.limit and options.top_logprobs_num:
-            # The likeliest next tokens are reported only beside one that is written.
-            peek = await self.generate(transcript, replace(options, max_tokens=1), None)
-            return Reply([""] * options.n, peek.meta_info)
+        # The likeliest next tokens are reported only beside one that is written.
+        only_looks = not (options.limit or options.dtype) and options.top_logprobs_num
+        if only_looks:
+            options, emit = replace(options, max_tokens=1), None
+        elif options.dtype:
+            (prompt, options), emit = _typed(prompt, options), None
         body = {
             "input_ids": await self._encode(prompt, transcript) or [self._opening_token()],
             "sampling_params": _sampling(options, self.layout.stops if transcript.role else ()),
@@ -70,15 +68,13 @@ class NativeBackend(Backend, ABC):
             "top_logprobs_num": options.top_logprobs_num,
             "return_text_in_logprobs": options.return_text_in_logprobs,
         }
-        if emit and not options.dtype:
-            replies = await self._stream(body, options.n, emit)
-        else:
-            replies = await self._post(body)
-        texts = [reply["text"] for reply in replies]
-        if options.dtype in NUMBERS:
-            texts = [leading_number(text, options.dtype) for text in texts]
-        elif options.dtype:
-            texts = [text.lstrip() for text in texts]
+        replies = await (
+            self._stream(body, options.n, emit) if emit else self._ask(body, options.n)
+        )
+        texts = [
+            "" if only_looks else await self._value(reply, options, prompt, transcript)
+            for reply in replies
+        ]
         metas = [reply["meta_info"] for reply in replies]
         return Reply(texts, metas[0] | {"choices": metas} if options.n > 1 else metas[0])
 
@@ -99,9 +95,8 @@ class NativeBackend(Backend, ABC):
         scored = await self._score(prefix, endings)
         unconditional = None
         if method.requires_unconditional_logprobs:
-            body = _reading([list(ids) for _, ids in endings], 0)
-            replies = await self._post(body)
-            unconditional = [reply["meta_info"]["input_token_logprobs"] for reply in replies]
+            alone = await self._read([], [ids for _, ids in endings], 0)
+            unconditional = [alone[ids][0] for _, ids in endings]
         return decide(method, choices, scored, unconditional)
 
     async def cache_prefix(self, transcript: Transcript, until: str) -> None:
@@ -109,18 +104,48 @@ class NativeBackend(Backend, ABC):
         if ids := await self._encode(prompt, transcript):
             await self._post({"input_ids": ids, "sampling_params": {"max_new_tokens": 0}})
 
+    async def _ask(self, body: Json, count: int) -> list[Json]:
+        if len(replies := await self._post(body)) != count:
+            raise malformed(f"it has {len(replies)} results, not {count}")
+        return replies
+
     async def _stream(self, body: Json, count: int, emit: Emit) -> list[Json]:
         replies: dict[int, Json] = {}
-        heard = 0
+        heard = ""
         async with aclosing(self._frames(body | {"stream": True})) as frames:
             async for frame in frames:
-                replies[index := frame.get("index", 0)] = frame
+                if (index := frame.get("index", 0)) not in range(count):
+                    raise malformed(f"there is no result {index}")
+                replies[index] = frame
                 if index == 0:
-                    emit(frame["text"][heard:], dict(frame["meta_info"]))
-                    heard = len(frame["text"])
-        if sum(bool(reply["meta_info"]["finish_reason"]) for reply in replies.values()) < count:
-            raise EngineError("The server's stream ended before the reply did. Run it again.")
+                    if not frame["text"].startswith(heard):
+                        raise malformed("its frames are not cumulative")
+                    emit(frame["text"][len(heard) :], dict(frame["meta_info"]))
+                    heard = frame["text"]
+        if sum(bool(reply["meta_info"].get("finish_reason")) for reply in replies.values()) < count:
+            raise unfinished()
         return [replies[index] for index in range(count)]
+
+    async def _value(
+        self, reply: Json, options: GenOptions, prompt: str, transcript: Transcript
+    ) -> str:
+        """The reply's text. A constrained one that is cut short may still look whole."""
+        text: str = reply["text"]
+        was_cut = ran_out(reply["meta_info"])
+
+        async def peek() -> str:
+            ids = await self._encode(prompt + text, transcript)
+            sampling = {"max_new_tokens": PEEK_TOKENS, "temperature": 0}
+            [more] = await self._ask({"input_ids": ids, "sampling_params": sampling}, 1)
+            return str(more["text"])
+
+        if options.dtype in NUMBERS:
+            return await whole_number(text, options.dtype, was_cut, peek)
+        if options.dtype:
+            return text.lstrip()
+        if was_cut and (options.regex is not None or (options.json_schema and text[-1:].isdigit())):
+            raise cut_short(text)
+        return text
 
     async def _encode(self, prompt: str, transcript: Transcript) -> list[int]:
         special = not (transcript.has_turns and self.layout.writes_opening_token)
@@ -171,10 +196,13 @@ class NativeBackend(Backend, ABC):
         base = min(start for start, _ in endings)
         tails = [(*prefix[base:start], *ids) for start, ids in endings]
         carrier_of_stem: dict[tuple[int, ...], tuple[int, ...]] = {}
+        stems = {tail[:-1] for tail in tails}
+        lengths = {*map(len, stems)}
         for tail in sorted(tails, key=len, reverse=True):
             if tail[:-1] not in carrier_of_stem:
-                for length in range(len(tail)):
-                    carrier_of_stem.setdefault(tail[:length], tail)
+                for stem in (tail[:length] for length in range(len(tail)) if length in lengths):
+                    if stem in stems:
+                        carrier_of_stem.setdefault(stem, tail)
         carriers = list(dict.fromkeys(carrier_of_stem.values()))
         alternatives = self._alternatives if len({*tails}) > len(carriers) else 0
         read = await self._read(prefix[:base], carriers, alternatives)
@@ -182,9 +210,8 @@ class NativeBackend(Backend, ABC):
         for tail in {*tails} - scores.keys():
             tokens, top = read[carrier_of_stem[tail[:-1]]]
             at = len(tail) - 1
-            if last := [
-                entry for entry in (tokens[at], *(top[at] if top else ())) if entry[1] == tail[at]
-            ]:
+            seen = (tokens[at], *((len(top) > at and top[at]) or ()))
+            if last := [entry for entry in seen if entry[1] == tail[at] and entry[0] is not None]:
                 scores[tail] = [*tokens[:at], last[0]]
         if missing := [tail for tail in dict.fromkeys(tails) if tail not in scores]:
             read = await self._read(prefix[:base], missing, 0)
@@ -197,17 +224,26 @@ class NativeBackend(Backend, ABC):
         self, prefix: list[int], tails: list[tuple[int, ...]], alternatives: int
     ) -> dict[tuple[int, ...], tuple[Scored, list[Scored]]]:
         """Each tail's scored tokens, and the alternatives at each."""
-        start = len(prefix) - (not self._first_score_is_real)
+        start = max(len(prefix) - (not self._first_score_is_real), 0)
         at_once = max(_BODY_TOKENS // (len(prefix) + max(map(len, tails))), 1)
         replies = []
         for first in range(0, len(tails), at_once):
             body = _reading([[*prefix, *tail] for tail in tails[first : first + at_once]], start)
-            replies += await self._post(body | {"top_logprobs_num": alternatives})
+            replies += await self._ask(
+                body | {"top_logprobs_num": alternatives}, len(body["input_ids"])
+            )
         read = {}
         for tail, reply in zip(tails, replies, strict=True):
             meta = reply["meta_info"]
-            top = meta.get("input_top_logprobs") or []
-            read[tail] = meta["input_token_logprobs"][-len(tail) :], top[-len(tail) :]
+            tokens, top = (
+                (meta.get(f"input_{kind}_logprobs") or [])[-len(tail) :]
+                for kind in ("token", "top")
+            )
+            # Nothing predicts a text's first token, so only that may lack a score.
+            unscored = any(token[0] is None for token in tokens[not prefix :])
+            if unscored or tuple(token[1] for token in tokens) != tail:
+                raise malformed("it does not score each token of the choices")
+            read[tail] = tokens, top
         return read
 
 

@@ -2,21 +2,19 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from headrace.lang.backends.base import Emit, Reply
-from headrace.lang.backends.completions import Completions, Encoding
-from headrace.lang.backends.paid import (
-    Collector,
-    Json,
-    Messages,
-    PaidBackend,
-    closed_schema,
-    conversation,
-    load_sdk,
-)
+from msgspec import Struct
+
+from headrace.lang.backends.base import Emit, Json, Reply
+from headrace.lang.backends.collector import Collector
+from headrace.lang.backends.completions import Completions, Encoding, Logprobs
+from headrace.lang.backends.paid import Messages, PaidBackend, conversation, frames_of, load_sdk
+from headrace.lang.backends.reading import shaped
+from headrace.lang.backends.schemas import closed_schema
 from headrace.lang.choices import ChoicesDecision, ChoicesSamplingMethod
 from headrace.lang.errors import UnsupportedError
 from headrace.lang.layout import Layout
@@ -24,10 +22,35 @@ from headrace.lang.options import GenOptions
 from headrace.lang.transcript import Transcript
 
 _COMPLETION_MODEL = re.compile(r"(ft:)?(gpt-3\.?5-turbo-instruct|davinci-002|babbage-002)")
-_REASONING_MODEL = re.compile(r"(ft:|openai/)?(o\d|gpt-[5-9](?!.*chat))")
 _SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty")
 _MOST_STOPS = 4
-_REASONING_TOKENS = 8192  # thinking counts toward the limit, so the usual default leaves no answer
+_AS_A_MODEL_CALL = {"security": {"bearer_auth": True}}  # or the SDK may send OPENAI_ADMIN_KEY
+
+
+class _Message(Struct, frozen=True):
+    content: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(Struct):
+    index: int = 0
+    text: str | None = None
+    message: _Message | None = None
+    delta: _Message | None = None
+    logprobs: Logprobs | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Frame(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
 
 
 class OpenAI(PaidBackend):
@@ -45,14 +68,13 @@ class OpenAI(PaidBackend):
         """`client_kw` go to the SDK's client. What is left None is judged by the model's name."""
         self._sdk = load_sdk("openai")
         kind = self._sdk.AsyncAzureOpenAI if is_azure else self._sdk.AsyncOpenAI
-        super().__init__(model_name, partial(kind, **client_kw))
+        super().__init__(model_name, is_reasoning_model, partial(kind, **client_kw))
         if is_chat_model is None:
             is_chat_model = not _COMPLETION_MODEL.match(model_name)
-        if is_reasoning_model is None:
-            is_reasoning_model = is_chat_model and bool(_REASONING_MODEL.match(model_name))
-        self.is_chat_model, self.is_reasoning_model = is_chat_model, is_reasoning_model
+        self.is_chat_model = is_chat_model
+        self.is_reasoning_model &= is_chat_model
         self.layout = Layout(chat_template)
-        self._completions = Completions(self._complete, model_name, tokenizer)
+        self._completions = Completions(self._complete, self._echo, model_name, tokenizer)
 
     async def generate(
         self, transcript: Transcript, options: GenOptions, emit: Emit | None
@@ -61,7 +83,7 @@ class OpenAI(PaidBackend):
             if options.dtype:
                 self._refuse_all_but((*_SAMPLING, "seed"), options)
                 return await self._completions.typed(transcript.prompt(), options)
-            return (await self._continue(transcript, options, emit))[0]
+            return await self._continue(transcript, options, emit)
         if options.dtype:
             return await self._chat_typed(transcript, options)
         messages, begun = conversation(transcript)
@@ -84,17 +106,14 @@ class OpenAI(PaidBackend):
         return await self._completions.select(transcript.prompt(), choices, temperature, method)
 
     async def look_ahead(self, transcript: Transcript, options: GenOptions) -> Reply:
-        reply, [choice] = await self._continue(transcript, options, None, {"logprobs": 0})
-        if offsets := (choice.get("logprobs") or {}).get("text_offset"):
+        seen: list[_Choice] = []
+        reply = await self._continue(transcript, options, None, seen)
+        offsets = seen[0].logprobs and seen[0].logprobs.text_offset
+        if offsets and offsets == sorted(offsets):
             reply.token_starts = [offset - offsets[0] for offset in offsets]
         elif not reply.texts[0]:
             reply.token_starts = []
         return reply
-
-    def _select_options(self, temperature: float, limit: int) -> GenOptions:
-        if self.is_reasoning_model:
-            return GenOptions(temperature=temperature or 1.0)
-        return super()._select_options(temperature, limit)
 
     async def _chat(self, messages: Messages, options: GenOptions, emit: Emit | None) -> Reply:
         body: Json = {"messages": messages}
@@ -102,69 +121,97 @@ class OpenAI(PaidBackend):
             schema = closed_schema(json.loads(options.json_schema), require_all=True)
             shape = {"name": "reply", "schema": schema, "strict": True}
             body["response_format"] = {"type": "json_schema", "json_schema": shape}
-        return (await self._call("/chat/completions", body, options, options.stop, emit))[0]
+        return await self._call("/chat/completions", body, options, options.stop, emit)
 
     async def _continue(
-        self, transcript: Transcript, options: GenOptions, emit: Emit | None, extra: Any = None
-    ) -> tuple[Reply, list[Json]]:
+        self,
+        transcript: Transcript,
+        options: GenOptions,
+        emit: Emit | None,
+        seen: list[_Choice] | None = None,
+    ) -> Reply:
         stops = (*options.stop, *(self.layout.stops if transcript.role else ()))
-        body = {"prompt": transcript.prompt(), **(extra or {})}
-        return await self._call("/completions", body, options, stops, emit)
+        body = {"prompt": transcript.prompt()} | ({} if seen is None else {"logprobs": 0})
+        return await self._call("/completions", body, options, stops, emit, seen)
 
-    async def _complete(self, body: Json, options: GenOptions) -> tuple[Reply, list[Json]]:
+    async def _complete(self, body: Json, options: GenOptions) -> Reply:
         return await self._call("/completions", body, options, options.stop, None)
 
+    async def _echo(self, prompts: list[str]) -> list[tuple[str, Logprobs | None]]:
+        """Each prompt, as the server gives it back, with its scores."""
+        options = GenOptions(max_tokens=0, temperature=0)
+        body = self._settings(options) | {"prompt": prompts, "echo": True, "logprobs": 0}
+        choices: list[_Choice] = []
+        await self._read("/completions", body, Collector(options, (), None), choices.append)
+        choices.sort(key=lambda choice: choice.index)
+        return [(choice.text or "", choice.logprobs) for choice in choices]
+
     async def _call(
-        self, path: str, body: Json, options: GenOptions, stops: Sequence[str], emit: Emit | None
-    ) -> tuple[Reply, list[Json]]:
-        """The reply and, unless streamed, the API's choices in order."""
+        self,
+        path: str,
+        body: Json,
+        options: GenOptions,
+        stops: Sequence[str],
+        emit: Emit | None,
+        seen: list[_Choice] | None = None,
+    ) -> Reply:
+        """The API's choices are also appended to `seen`."""
         sent = 0 if self.is_reasoning_model else _MOST_STOPS
         body = self._settings(options) | ({"stop": stops[:sent]} if stops[:sent] else {}) | body
-        collector = Collector(options, stops[sent:], emit)
-        # Plain dicts, as the SDK's typed layer costs milliseconds a call and knows no extensions.
-        if emit is None:
-            answer = await self.client.post(path, body=body, cast_to=object)
-            choices = sorted(answer["choices"], key=lambda choice: choice.get("index", 0))
-            for index, choice in enumerate(choices[: options.n]):
-                _add(collector, index, choice, choice.get("finish_reason") or "stop")
-            self._count(collector, answer.get("usage"))
-            return collector.reply(), choices
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-        usage = None
-        frames = await self.client.post(
-            path, body=body, cast_to=object, stream=True, stream_cls=self._sdk.AsyncStream[object]
+        if emit:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        collector, refusing = Collector(options, stops[sent:], emit), set[int]()
+
+        def add(first: int, choice: _Choice) -> None:
+            index, said = first + choice.index, choice.message or choice.delta or _Message()
+            ending = choice.finish_reason or (None if emit else "stop")
+            if said.refusal:
+                refusing.add(index)
+            collector.add(
+                index,
+                choice.text or said.content or said.refusal or "",
+                said.reasoning_content or said.reasoning or "",
+                "refusal" if ending and index in refusing else ending,
+            )
+            if seen is not None:
+                seen.append(choice)
+
+        bodies = [body]
+        if self.is_reasoning_model:  # the newer ones refuse `n`
+            seed = options.seed
+            bodies = [body if seed is None else body | {"seed": seed + i} for i in range(options.n)]
+        calls = (
+            self._read(path, each, collector, partial(add, i)) for i, each in enumerate(bodies)
         )
+        return await self._collect(collector, calls, options)
+
+    async def _read(
+        self, path: str, body: Json, collector: Collector, add: Callable[[_Choice], None]
+    ) -> None:
+        """Plain dicts go, as the SDK's typed layer costs milliseconds and knows no extensions."""
+        as_bytes = {"stream": True, "stream_cls": self._sdk.AsyncStream[object]}
+        stream = await self.client.post(
+            path, body=body, cast_to=object, options=dict(_AS_A_MODEL_CALL), **as_bytes
+        )
+        usage = _Usage()
         try:
-            async with frames:
-                async for frame in frames:
-                    usage = frame.get("usage") or usage
-                    for choice in frame.get("choices") or ():
-                        _add(collector, choice.get("index", 0), choice, choice.get("finish_reason"))
+            async with aclosing(frames_of(stream)) as frames:
+                async for each in frames:
+                    frame = shaped(each, _Frame)
+                    usage = frame.usage or usage
+                    for choice in frame.choices or ():
+                        add(choice)
         finally:
-            self._count(collector, usage)
-        return collector.reply(), []
+            collector.count(self.token_usage, usage.prompt_tokens, usage.completion_tokens)
 
     def _settings(self, options: GenOptions) -> Json:
         sampling = () if self.is_reasoning_model else _SAMPLING
         shapes = ("json_schema",) if self.is_chat_model else ()
         self._refuse_all_but((*sampling, *shapes, "seed"), options)
-        changed = options.changed()
-        settings = {name: changed[name] for name in (*sampling, "n", "seed") if name in changed}
+        sent = ("seed",) if self.is_reasoning_model else (*_SAMPLING, "n", "seed")
+        settings = {name: value for name, value in options.changed().items() if name in sent}
         if self.is_reasoning_model:
-            limit = _REASONING_TOKENS if options.max_tokens is None else options.max_tokens
-            return {"model": self.model_name, "max_completion_tokens": limit, **settings}
+            settings["max_completion_tokens"] = self._limit(options)
+            return {"model": self.model_name, **settings}
         neutral = {"temperature": 1.0, "top_p": 1.0}  # a compatible server has its own defaults
         return {"model": self.model_name, "max_tokens": options.limit, **neutral, **settings}
-
-    def _count(self, collector: Collector, usage: Json | None) -> None:
-        if usage:
-            collector.count(
-                self.token_usage, usage.get("prompt_tokens"), usage.get("completion_tokens")
-            )
-
-
-def _add(collector: Collector, index: int, choice: Json, ending: str | None) -> None:
-    message = choice.get("message") or choice.get("delta") or {}
-    text = choice.get("text") or message.get("content") or message.get("refusal") or ""
-    reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
-    collector.add(index, text, reasoning, ending)

@@ -1,112 +1,54 @@
-"""What the OpenAI and Anthropic backends share: usage, refusals, stops, and reading chats."""
+"""What the OpenAI and Anthropic backends share: the SDK's client, refusals, and typed chats."""
 
+import asyncio
 import json
 import os
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Iterable, Sequence
 from decimal import Decimal
 from importlib import import_module
 from typing import Any
 
 from msgspec.structs import replace
 
-from headrace.contract.errors import SettingsError
-from headrace.lang.backends.base import Backend, Emit, Reply
+from headrace.contract.errors import EngineError, SettingsError
+from headrace.contract.extras import install_command
+from headrace.lang.backends.base import Backend, Emit, Json, Reply
+from headrace.lang.backends.collector import Collector, TokenUsage
+from headrace.lang.backends.reading import read_json
 from headrace.lang.choices import ChoicesDecision, ChoicesSamplingMethod, token_length_normalized
 from headrace.lang.errors import ProgramError, UnsupportedError
 from headrace.lang.options import GenOptions
 from headrace.lang.transcript import Transcript
 from headrace.lang.values import unusable
 from headrace.lang.waiting import call
-from headrace.text.scanner import stop_scanner
+from headrace.remote.model_names import is_reasoning_name
 
-Json = dict[str, Any]
 Messages = list[dict[str, str]]
 
 _ALWAYS = {"max_tokens", "n", "stop", "stop_regex", "dtype", "skip_special_tokens"}
 _JSON_TYPES = {"int": "integer", "float": "number", "str": "string", "bool": "boolean"}
 _WRAPPER_TOKENS = 32  # for {"value": ...} and its whitespace
+_REASONING_TOKENS = 8192  # thinking counts toward the limit, so the usual default leaves no answer
 
 
 def load_sdk(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError:
-        extra = "anthropic" if name == "anthropic" else "openai"
-        raise SettingsError(
-            f"This backend needs {name}: pip install 'headrace[{extra}]'."
-        ) from None
-
-
-class TokenUsage:
-    """Running totals of what the API has reported."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.reset()
-
-    def add(self, prompt_tokens: int | None, completion_tokens: int | None) -> None:
-        with self._lock:
-            self.prompt_tokens += prompt_tokens or 0
-            self.completion_tokens += completion_tokens or 0
-
-    def reset(self) -> None:
-        with self._lock:
-            self.prompt_tokens = self.completion_tokens = 0
-
-    def __repr__(self) -> str:
-        return f"TokenUsage({self.prompt_tokens} prompt, {self.completion_tokens} completion)"
-
-
-class Collector:
-    """Joins one call's pieces into a `Reply`, applying the stops that the API was not given."""
-
-    def __init__(self, options: GenOptions, own_stops: Sequence[str], emit: Emit | None) -> None:
-        self._emit = emit
-        self._texts, self._reasoning = [""] * options.n, [""] * options.n
-        self._endings: list[str | None] = [None] * options.n
-        self._scanners = [stop_scanner(own_stops, options.stop_regex) for _ in self._texts]
-        self._usage = {"prompt_tokens": 0, "completion_tokens": 0}
-
-    def add(
-        self, index: int, text: str = "", reasoning: str = "", ending: str | None = None
-    ) -> None:
-        if self._endings[index]:
-            return
-        if scanner := self._scanners[index]:
-            given, text = text, ""
-            # A pattern ends at the first piece that completes it, so pieces must not matter.
-            for char in given:
-                text += scanner.feed(char)
-                if scanner.found is not None:
-                    ending = "stop"
-                    break
-            text += scanner.flush() if ending else ""
-        self._texts[index] += text
-        self._reasoning[index] += reasoning
-        self._endings[index] = ending
-        if self._emit and text and index == 0:
-            self._emit(text, {})
-
-    def count(self, usage: TokenUsage, prompt_tokens: int | None, completion: int | None) -> None:
-        usage.add(prompt_tokens, completion)
-        self._usage["prompt_tokens"] += prompt_tokens or 0
-        self._usage["completion_tokens"] += completion or 0
-
-    def reply(self) -> Reply:
-        if not all(self._endings):
-            raise ProgramError("The API's answer ended before the reply did. Run it again.")
-        meta_info = {"finish_reason": {"type": self._endings[0]}, **self._usage}
-        return Reply(self._texts, meta_info, self._reasoning)
+        raise SettingsError(f"This backend needs {name}. Run `{install_command(name)}`.") from None
 
 
 class PaidBackend(Backend, ABC):
     speculates = True
     concurrency = 96
 
-    def __init__(self, model_name: str, make_client: Callable[[], Any]) -> None:
+    def __init__(
+        self, model_name: str, is_reasoning_model: bool | None, make_client: Callable[[], Any]
+    ) -> None:
         self.model_name, self._make_client = model_name, make_client
+        by_name = is_reasoning_model is None and is_reasoning_name(model_name)
+        self.is_reasoning_model = is_reasoning_model or by_name
         self._clients = {os.getpid(): make_client()}
         self.token_usage = TokenUsage()
 
@@ -127,6 +69,28 @@ class PaidBackend(Backend, ABC):
                 f"{self.model_name}. Remove it, or run on an LLM or a RuntimeEndpoint.",
                 min(unknown),
             )
+
+    def _limit(self, options: GenOptions) -> int:
+        needs_room = self.is_reasoning_model and options.max_tokens is None
+        return _REASONING_TOKENS if needs_room else options.limit
+
+    async def _collect(
+        self, collector: Collector, calls: Iterable[Awaitable[object]], options: GenOptions
+    ) -> Reply:
+        """Make the calls side by side. One that fails ends the others."""
+        tasks = [*map(asyncio.ensure_future, calls)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        reply = collector.reply()
+        if self.is_reasoning_model and options.limit and reply.ran_out and not reply.texts[0]:
+            raise ProgramError(
+                f"{self.model_name} spent all {self._limit(options)} tokens on thinking, and wrote "
+                "no answer. Raise max_tokens."
+            )
+        return reply
 
     # For chat models.
 
@@ -154,7 +118,10 @@ class PaidBackend(Backend, ABC):
             by_label = {choice: choice for choice in reversed(choices)}
         labels = [*by_label][::-1]
         limit = max(len(json.dumps(label)) for label in labels) + _WRAPPER_TOKENS
-        options = self._select_options(temperature, limit)
+        options = GenOptions(
+            max_tokens=None if self.is_reasoning_model else limit,
+            temperature=temperature or self._select_temperature,
+        )
         reply, [value] = await self._ask_for(
             transcript, {"type": "string", "enum": labels}, options
         )
@@ -162,8 +129,10 @@ class PaidBackend(Backend, ABC):
             raise unusable(reply.texts[0], "the API did not keep to the choices")
         return ChoicesDecision(by_label[value], reply.meta_info)
 
-    def _select_options(self, temperature: float, limit: int) -> GenOptions:
-        return GenOptions(max_tokens=limit, temperature=temperature)
+    @property
+    def _select_temperature(self) -> float:
+        """What stands for select's default of 0, which some models refuse."""
+        return 1.0 if self.is_reasoning_model else 0.0
 
     async def _ask_for(
         self, transcript: Transcript, shape: Json, options: GenOptions
@@ -183,16 +152,33 @@ class PaidBackend(Backend, ABC):
         for text in reply.texts:
             try:
                 values.append(json.loads(text)["value"])
-            except (ValueError, KeyError, TypeError) as error:
+            except (ValueError, KeyError, TypeError, RecursionError) as error:
                 raise unusable(text, error) from None
         return reply, values
+
+
+async def frames_of(stream: Any) -> AsyncGenerator[Any, None]:
+    """The JSON in an SDK's stream, whose own reader has no size limit and trips on a BOM."""
+
+    async def reads() -> AsyncGenerator[bytes, None]:
+        try:
+            async for data in stream.response.aiter_bytes():
+                yield data
+        except Exception as error:  # of whichever HTTP library the SDK uses
+            raise EngineError(
+                f"The server's answer ended before the reply did ({error!r:.200}). Run it again."
+            ) from error
+
+    async with stream:
+        async for frame in read_json(reads()):
+            yield frame
 
 
 def conversation(transcript: Transcript) -> tuple[Messages, str]:
     """The messages, and how the reply has begun. Text without any roles is one user message."""
     if not transcript.has_turns:
         return [{"role": "user", "content": transcript.text}], ""
-    if transcript.role != "assistant" or transcript.loose.strip():
+    if transcript.role != "assistant" or transcript.has_loose_words:
         raise UnsupportedError(
             "A chat model reads only messages, and writes only its own. Put all text inside "
             "roles, and each gen or select inside assistant(...)."
@@ -207,25 +193,6 @@ def refuse_method(method: ChoicesSamplingMethod) -> None:
             "apply. Remove it.",
             "choices_method",
         )
-
-
-def closed_schema(schema: Any, require_all: bool) -> Any:
-    """A copy whose objects have only the properties that they list, as the APIs demand."""
-    if isinstance(schema, list):
-        return [closed_schema(part, require_all) for part in schema]
-    if not isinstance(schema, dict):
-        return schema
-    notes = ("default", "title", "description") if "$ref" in schema else ("default",)
-    copy = {key: value for key, value in schema.items() if key not in notes}
-    for key in copy.keys() & {"items", "prefixItems", "anyOf", "oneOf", "allOf"}:
-        copy[key] = closed_schema(copy[key], require_all)
-    for key in copy.keys() & {"properties", "$defs", "definitions"}:
-        copy[key] = {name: closed_schema(part, require_all) for name, part in copy[key].items()}
-    if "properties" in copy:
-        copy.setdefault("additionalProperties", False)
-        if require_all:
-            copy["required"] = [*dict.fromkeys([*copy["properties"], *copy.get("required", ())])]
-    return copy
 
 
 def _spell(value: Any, dtype: str) -> str:

@@ -1,0 +1,84 @@
+"""Joins the pieces of a paid API's reply, and counts what it cost."""
+
+import threading
+from collections.abc import Sequence
+
+from headrace.lang.backends.base import Emit, Reply
+from headrace.lang.backends.reading import gave_up, malformed, unfinished
+from headrace.lang.errors import ProgramError
+from headrace.lang.options import GenOptions
+from headrace.text.scanner import stop_scanner
+
+_WITHHELD = ("refusal", "content_filter", "schema_enforcement_failed")
+
+
+class TokenUsage:
+    """Running totals of what the API has reported."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.reset()
+
+    def add(self, prompt_tokens: int | None, completion_tokens: int | None) -> None:
+        with self._lock:
+            self.prompt_tokens += prompt_tokens or 0
+            self.completion_tokens += completion_tokens or 0
+
+    def reset(self) -> None:
+        with self._lock:
+            self.prompt_tokens = self.completion_tokens = 0
+
+    def __repr__(self) -> str:
+        return f"TokenUsage({self.prompt_tokens} prompt, {self.completion_tokens} completion)"
+
+
+class Collector:
+    """One `gen`'s. It applies the stops that the API was not given."""
+
+    def __init__(self, options: GenOptions, own_stops: Sequence[str], emit: Emit | None) -> None:
+        self._emit = emit
+        self._texts: list[list[str]] = [[] for _ in range(options.n)]
+        self._reasoning: list[list[str]] = [[] for _ in range(options.n)]
+        self._endings: list[str | None] = [None] * options.n
+        self._scanners = [stop_scanner(own_stops, options.stop_regex) for _ in self._texts]
+        self._usage = {"prompt_tokens": 0, "completion_tokens": 0}
+
+    def add(
+        self, index: int, text: str = "", reasoning: str = "", ending: str | None = None
+    ) -> None:
+        if index not in range(len(self._endings)):
+            raise malformed(f"there is no choice {index}")
+        if self._endings[index]:
+            return
+        if scanner := self._scanners[index]:
+            given, text = text, ""
+            # A pattern ends at the first piece that completes it, so pieces must not matter.
+            for char in given:
+                text += scanner.feed(char)
+                if scanner.found is not None:
+                    ending = "stop"
+                    break
+            text += scanner.flush() if ending else ""
+        self._texts[index].append(text)
+        self._reasoning[index].append(reasoning)
+        self._endings[index] = ending
+        if self._emit and text and index == 0:
+            self._emit(text, {})
+
+    def count(self, usage: TokenUsage, prompt_tokens: int | None, completion: int | None) -> None:
+        usage.add(prompt_tokens, completion)
+        self._usage["prompt_tokens"] += prompt_tokens or 0
+        self._usage["completion_tokens"] += completion or 0
+
+    def reply(self) -> Reply:
+        texts, reasoning = ([*map("".join, each)] for each in (self._texts, self._reasoning))
+        for text, ending in zip(texts, self._endings, strict=True):
+            if not ending:
+                raise unfinished()
+            if ending in ("abort", "error"):
+                raise gave_up(f"the finish reason was {ending}.")
+            if ending in _WITHHELD:
+                raise ProgramError(
+                    f"The API withheld its answer ({ending}), after {text!r:.300}. Reword it."
+                )
+        return Reply(texts, {"finish_reason": {"type": self._endings[0]}, **self._usage}, reasoning)

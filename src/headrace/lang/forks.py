@@ -1,0 +1,106 @@
+"""The children of one `fork`, and joining them to their parent."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from headrace.contract.errors import InvalidRequestError
+from headrace.lang.executor import Action, Executor
+from headrace.lang.expressions import Appendable
+from headrace.lang.transcript import Transcript
+from headrace.lang.variables import Variable
+
+if TYPE_CHECKING:
+    from headrace.lang.state import ProgramState
+
+_JOIN_MODES = ("gather_variable", "concate_and_append")
+
+
+class _Ending:
+    """A child's text as it stood at a join. It is set and awaited on the step loop."""
+
+    def __init__(self, child: Executor) -> None:
+        self._child, self._reached = child, asyncio.Event()
+        self._error: BaseException | None = None
+        child.enqueue(Action(self._reach, (self,)))
+
+    def fail(self, error: BaseException) -> None:
+        self._error = error
+        self._reached.set()
+
+    async def transcript(self) -> Transcript:
+        await self._reached.wait()
+        if self._error is not None:
+            raise self._error
+        return self._transcript
+
+    def _reach(self) -> None:
+        self._transcript = self._child.transcript.extended()
+        self._reached.set()
+
+
+class ProgramStateGroup(Sequence["ProgramState"]):
+    def __init__(self, states: list["ProgramState"], parent: Executor) -> None:
+        self.states = states
+        self._parent = parent
+        self._inherited = dict(parent.variables)
+        self._inherited_chars = 0
+        parent.enqueue(Action(self._measure))
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.states[index]
+
+    def __setitem__(self, index: int, state: "ProgramState") -> None:
+        if state is not self.states[index]:  # `forks[i] += x` assigns the same state back
+            raise TypeError("A fork cannot be replaced. Append to it with +=.")
+
+    def __iadd__(
+        self, other: Appendable | Sequence[Appendable] | Callable[[int], Appendable]
+    ) -> Self:
+        """Append one thing to all, a list of one for each, or a function of the index."""
+        if isinstance(other, list | tuple) and len(other) != len(self):
+            raise InvalidRequestError(
+                f"There are {len(self)} forks and {len(other)} items to append. Give one for each."
+            )
+        for i, state in enumerate(self.states):
+            each: Any = other[i] if isinstance(other, list | tuple) else other
+            state += each(i) if callable(each) else each
+        return self
+
+    def join(self, mode: str = "gather_variable") -> None:
+        """Give the parent the children's new variables as lists, or else their new text."""
+        if mode not in _JOIN_MODES:
+            raise InvalidRequestError(f"mode must be one of {_JOIN_MODES}; got {mode!r}.", "mode")
+        parent = self._parent
+        endings, sources = [], dict[str, list[Variable]]()
+        for state in self.states:
+            child = state._executor
+            child.check_not_held("join")
+            endings.append(_Ending(child))
+            for name, variable in child.variables.items():
+                if variable is not self._inherited.get(name):
+                    sources.setdefault(name, []).append(variable)
+        lists = {}
+        for name, variables in sources.items() if mode == "gather_variable" else ():
+            # The parent keeps a variable of its own, but not the list from an earlier join.
+            if name not in parent.variables or parent.variables[name].gathered:
+                lists[gathered := parent.declare(name)] = variables
+                gathered.gathered = True
+        appends = mode == "concate_and_append"
+        parent.enqueue(Action(partial(self._gather, endings, lists, appends), tuple(lists)))
+
+    def _measure(self) -> None:
+        self._inherited_chars = self._parent.transcript.length
+
+    async def _gather(
+        self, endings: list[_Ending], lists: dict[Variable, list[Variable]], appends: bool
+    ) -> None:
+        transcripts = [await ending.transcript() for ending in endings]
+        for gathered, variables in lists.items():
+            gathered.fill([variable.value for variable in variables], "")
+        for transcript in transcripts if appends else ():
+            self._parent.transcript.repeat(transcript, self._inherited_chars)
