@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: bench bench-gpu demo test test-gpu lint
+.PHONY: bench bench-gpu demo lint sanitize-gpu test test-gpu
 
 demo: .venv/base
 	$(BIN)/headrace chat HuggingFaceTB/SmolLM2-360M-Instruct "Write a short poem about a river."
@@ -19,14 +19,24 @@ lint: .venv/test
 bench: .venv/base
 	$(BIN)/python -m benchmarks.bench $(ARGS)
 
-# These two use $(PYTHON) itself, which needs the cuda extra: see docs/cuda.md.
+# These three use $(PYTHON) itself, which needs the cuda extra: see docs/cuda.md.
+ON_GPU := HEADRACE_TEST_GPU=1 PYTHONPATH=src
+
 test-gpu:
-	HEADRACE_TEST_GPU=1 PYTHONPATH=src $(PYTHON) -m pytest -q -k "not cpu" tests/backends tests/cuda $(ARGS)
+	$(ON_GPU) $(PYTHON) -m pytest -q -k cuda tests/backends tests/cuda tests/quantization \
+		tests/cluster/test_ranks.py $(ARGS)
+
+# Without PyTorch's cache, each tensor is an allocation whose bounds the tool knows.
+sanitize-gpu:
+	$(ON_GPU) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $(or $(TOOL),memcheck) \
+		--error-exitcode 1 --report-api-errors no --target-processes application-only \
+		$(PYTHON) -m pytest -q tests/cuda -k "every_kernel or test_attention or overflow" $(ARGS)
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("$(PYTHON) is older than 3.11. Add PYTHON=python3.12, or the like.")'
 	$(PYTHON) -m venv .venv
 
 .venv/base: pyproject.toml | $(BIN)/pip
