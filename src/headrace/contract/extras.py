@@ -10,7 +10,7 @@ FLOORS = {"ray": "2.61", "torch": "2.11", "triton": "3.6"}  # as in pyproject.to
 def install_command(*packages: str) -> str:
     """For this very Python, since the `pip` on the PATH may belong to another.
 
-    It never names `headrace[extra]`: headrace is not on PyPI, where anyone could take that name.
+    It names no extra of headrace's, which is not on PyPI, where anyone could take that name.
     """
     wanted = [f"{name}>={FLOORS[name]}" if name in FLOORS else name for name in packages]
     if find_spec("pip"):
