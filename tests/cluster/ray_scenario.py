@@ -65,7 +65,9 @@ def main(model, folder):
         with pytest.raises(SettingsError, match="Cannot reach Ray"):
             LLM(model, ray_address=str(free_address()), **SMALL)
 
+        on_sigterm = signal.getsignal(signal.SIGTERM)
         with LLM(model, ray_address=cluster.address, tensor_parallel_size=2, **SMALL) as llm:
+            assert signal.getsignal(signal.SIGTERM) is on_sigterm
             assert len(set(our_processes().values())) == 2
             assert answers(llm) == sharded
         wait_until(lambda: not our_processes(), 10)

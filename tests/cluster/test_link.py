@@ -1,5 +1,7 @@
 import pickle
 import socket
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -88,7 +90,7 @@ def test_a_silent_peer_loses_its_lease(served):
     with zmq.Context() as context, context.socket(zmq.DEALER) as peer:
         peer.connect(f"tcp://{served.address}")
         peer.send(messages.encode(messages.Hello(messages.VERSION, lease_s=0.5)))
-        peer.send(messages.encode(messages.Submit([ENDLESS])))
+        peer.send(messages.encode(messages.Submit([messages.Entry(ENDLESS, [])])))
         wait_until(lambda: served.engine.aborted == ["endless"], 10)
 
 
@@ -159,11 +161,11 @@ def test_links_beyond_loopback_need_a_good_secret(monkeypatch):
     monkeypatch.setattr(sockets, "_new_socket", None)  # nothing may be opened
     for address in (Address("0.0.0.0", 7010), Address("worker.invalid", 7010)):
         with pytest.raises(SettingsError, match="HEADRACE_CLUSTER_SECRET"):
-            sockets.listener(address, None)
+            sockets.listener(address, None, 1)
         with pytest.raises(SettingsError, match="HEADRACE_CLUSTER_SECRET"):
             Link(address, "It", 1)
         with pytest.raises(SettingsError, match="16 characters"):
-            sockets.listener(address, "hunter2")
+            sockets.listener(address, "hunter2", 1)
 
 
 def test_a_port_is_refused_while_taken_and_free_once_closed(cluster, served):
@@ -171,6 +173,58 @@ def test_a_port_is_refused_while_taken_and_free_once_closed(cluster, served):
         cluster.scripted(served.engine, at=served.address)
     served.worker.close()
     assert not is_listening(served.address)
+
+
+def test_a_link_opens_over_ipv6(cluster):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6 loopback")
+    worker = cluster.scripted(ScriptedEngine([7, 8, 9]), at=Address("::1", 0))
+    assert run(cluster.link(worker.address), SHORT)[0].tokens == [7, 8, 9]
+
+
+def test_connections_that_pile_up_do_not_stall_a_busy_worker(cluster, served):
+    """Each is an event for its monitor, and ZeroMQ's I/O thread would wait for room for them."""
+    link, busy, free = cluster.link(served.address), threading.Event(), threading.Event()
+    cluster.callback(free.set)
+    served.engine.reset_cache = lambda: busy.set() or free.wait()
+    link.reset_cache()
+    busy.wait()
+    for _ in range(2100):
+        with socket.create_connection(served.address, 5) as passer_by:
+            assert passer_by.recv(1) == b"\xff"  # the start of a greeting
+    free.set()
+    assert run(link, SHORT)[0].tokens == [7, 8, 9]
+
+
+SHORT_OF_DESCRIPTORS = """
+import os, resource, sys, time
+from headrace.cluster.address import Address
+from headrace.cluster.roster import Roster
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+roster, hoard = Roster(None, 30), []
+roster.add(Address.parse(sys.argv[1]), ["decode"])
+roster.ready.wait()
+with roster._lock:  # so that it cannot reconnect yet
+    roster._members[roster.live[0].address].link.close()
+    while not hoard or hoard[-1] < 63:
+        hoard.append(os.dup(0))
+    for _ in range(3):  # enough for a context, but not for its threads
+        os.close(hoard.pop())
+while "ulimit -n" not in roster.complaints()[0]:
+    time.sleep(0.01)
+for descriptor in hoard:
+    os.close(descriptor)
+while not roster.live:
+    time.sleep(0.01)
+"""
+
+
+def test_a_router_outlasts_a_shortage_of_file_descriptors(served):
+    command = [sys.executable, "-c", SHORT_OF_DESCRIPTORS, str(served.address)]
+    subprocess.run(command, stdin=subprocess.DEVNULL, check=True, timeout=30)
 
 
 def test_nobody_listening_is_an_error_in_time(cluster):
@@ -184,7 +238,7 @@ def test_addresses_round_trip(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["", "7010", "host", ":7010", "h:0", "h:70000", "http://h:1", "h:1/x"]
+    "text", ["", "7010", "host", ":7010", "h:0", "h:70000", "http://h:1", "h:1/x", "user@h:1"]
 )
 def test_bad_addresses_are_refused(text):
     with pytest.raises(SettingsError, match="--zmq-server-port"):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -22,6 +23,7 @@ from headrace.backends.choice import count_gpus
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.ranks import Ranks, Seat
 from headrace.cluster import replica
+from headrace.cluster.jobs import EngineJob
 from headrace.cluster.process import start_engine_process
 from headrace.contract.engine import Request, Sampling
 from headrace.contract.errors import EngineError, ModelError, SettingsError
@@ -188,7 +190,7 @@ def spawn(words, real=subprocess.Popen, **options):
 
 subprocess.Popen = spawn
 job = EngineJob(settings_for(sys.argv[1], tensor_parallel_size=2), Address("127.0.0.1", 0))
-ends = replica.Replica().start(job, [replica.LocalSite(0, f"192.0.2.{n}") for n in (1, 2)])
+ends = replica.Replica().start(job, [replica.LocalSite(0, f"192.0.2.{n}", f"{n}") for n in (1, 2)])
 with Cluster() as cluster:
     print(run(cluster.link(ends.address), Request("a", [5, 6, 7], 9))[0].tokens)
 """
@@ -200,6 +202,22 @@ def test_ranks_on_two_machines(namespaces, cluster, tiny_llama):
     tokens = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     engine = cluster.own(start_engine_process(settings_for(tiny_llama, tensor_parallel_size=2)))
     assert tokens.strip() == str(run(engine, Request("a", [5, 6, 7], 9))[0].tokens)
+
+
+def test_ranks_on_one_node_keep_to_loopback_and_ignore_strangers(cluster, tiny_llama):
+    """Ray gives a node's outer address, which is not this machine's and so cannot be bound."""
+    job = EngineJob(settings_for(tiny_llama, tensor_parallel_size=2), ANY_PORT)
+    cluster.callback((ranks := replica.Replica()).kill)
+    link = cluster.link(ranks.start(job, [replica.LocalSite(0, "192.0.2.1", "node")] * 2).address)
+    request = Request("a", [5, 6, 7], 9)
+    expected = run(link, request)
+    sockets = [c for p in ranks.processes for c in psutil.Process(p.pid).net_connections()]
+    assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
+    for address in {c.laddr for c in sockets if c.status == psutil.CONN_LISTEN}:
+        for junk in (b"", b"\xff", bytes(4096), b"GET / HTTP/1.1\r\n\r\n"):
+            with socket.create_connection(address, 5) as stranger:
+                stranger.sendall(junk)
+    assert run(link, request) == expected
 
 
 @pytest.mark.parametrize(("meeting", "interface"), [("file", "lo"), (("host", 1), None)])

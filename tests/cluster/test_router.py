@@ -102,6 +102,41 @@ def test_a_request_that_always_fails_is_not_passed_on_for_ever(cluster):
         assert sum(len(worker.engine.requests) for worker in workers) == tries
 
 
+def test_workers_that_are_lost_together_are_not_blamed_on_the_request(cluster):
+    *doomed, survivor = scripted(cluster, 9)
+    router, reader = cluster.router([survivor], doomed), Reader()
+    for worker in doomed:
+        worker.worker.on_frames = lambda frames: None  # frozen, which the router cannot know yet
+    router.submit([REQUEST], reader)
+    for _ in doomed:
+        [flight] = router._by_id.values()
+        flight.decoder.link.fail("It has not answered.")
+    assert reader.wait([REQUEST])[0].tokens == SCRIPT
+
+
+def test_a_request_that_kills_workers_stops_at_six(cluster):
+    workers = scripted(cluster, 8)
+    for engine in (worker.engine for worker in workers):
+        engine.script = lambda request, engine=engine: engine.fail("It broke.") or SCRIPT
+    router = cluster.router(decode=workers)
+    assert run(router, REQUEST)[0].error == "It broke."
+    assert len(router.roster.live) == 2
+
+
+def test_a_large_batch_starts_to_leave_before_all_of_it_is_placed(cluster):
+    """Or its worker would hear nothing meanwhile, and take the router for frozen."""
+    [worker] = scripted(cluster, 1)
+    router = cluster.router(decode=[worker])
+
+    def place(flight, *rest, real=router._place):
+        wait_until(lambda: flight.request.id != "999" or worker.engine.requests, 5)
+        return real(flight, *rest)
+
+    router._place = place
+    answers = run(router, *(Request(str(i), [5], 1) for i in range(1000)))
+    assert [answer.tokens for answer in answers] == [SCRIPT[:1]] * 1000
+
+
 def test_abort_and_close_reach_the_workers(cluster):
     [worker] = scripted(cluster, 1, step_s=0.05)
     router, reader = cluster.router(decode=[worker]), Reader()

@@ -1,13 +1,15 @@
 """Prefill on one worker, decode on another."""
 
 import random
+import socket
 
 import pytest
 from msgspec.structs import replace
 
+from headrace.cluster.address import Address
 from headrace.cluster.messages import Prefiller
 from headrace.contract.engine import Request
-from tests.cluster.support import SECRET, free_address
+from tests.cluster.support import SECRET, all_pages_return, free_address
 from tests.support.engines import Reader, local_engine, run, wait_until
 from tests.support.models import random_ids, save_tiny
 from tests.support.same_answer import random_request
@@ -24,15 +26,6 @@ def solo(tiny_llama):
 @pytest.fixture
 def pair(cluster, tiny_llama):
     return [cluster.worker(tiny_llama, max_num_batched_tokens=64, speculation=False) for _ in "pd"]
-
-
-def all_pages_return(*workers):
-    for worker in workers:
-        wait_until(lambda w=worker: w.engine.stats().pages_used == w.engine.stats().waiting == 0)
-        importer, exporter = worker.worker._importer, worker.worker._exporter
-        wait_until(lambda i=importer, e=exporter: not (i._imports or i._coming or e._owed))
-        assert importer._promised_pages == 0
-        worker.engine._scheduler.pool.check()
 
 
 def test_the_decoder_does_not_compute_the_prompt(cluster, pair, solo):
@@ -147,3 +140,26 @@ def test_pages_come_only_from_a_worker_with_the_same_weights(cluster, pair, solo
         assert reader.wait([LONG]) == run(solo, LONG)
         assert complaint in caplog.text
     assert pair[1].engine.stats().pages_received == 0
+
+
+def test_only_the_first_requests_wait_for_a_prefill_worker_out_of_reach(
+    cluster, tiny_llama, solo, caplog
+):
+    decode = cluster.worker(tiny_llama)
+    link, expected = cluster.link(decode.address), run(solo, LONG)
+
+    def ask():
+        link.reset_cache()
+        link.submit([LONG], reader := Reader(), source)
+        assert reader.wait([LONG]) == expected
+        return decode.engine.stats().pages_received
+
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        source = Prefiller(Address(*mute.getsockname()), 1, 0)
+        for _ in range(4):
+            ask()
+    waited, *rest = [record.message for record in caplog.records]
+    assert "has not answered" in waited
+    assert ["out of this worker's reach" in message for message in rest] == [True]
+    cluster.worker(tiny_llama, at=source.address)
+    wait_until(ask)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.contract.errors import SettingsError
+from headrace.contract.extras import install_command
 
 _NCCL_TIMEOUT = timedelta(days=1)  # ranks finish loading far apart; heartbeats watch them instead
 
@@ -31,7 +32,7 @@ def import_torch() -> Any:
         import torch.distributed
     except ImportError:
         raise SettingsError(
-            "tensor_parallel_size needs PyTorch. Run `pip install 'headrace[cluster]'`."
+            f"tensor_parallel_size needs PyTorch. Run `{install_command('torch')}`."
         ) from None
     return torch
 
@@ -65,7 +66,9 @@ class Ranks:
             if isinstance(seat.meeting, str):  # one machine; NCCL prefers any other interface
                 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             torch.cuda.set_device(gpu)
-            self._group = distributed.ProcessGroupNCCL(store, seat.rank, seat.size, _NCCL_TIMEOUT)
+            options = distributed.ProcessGroupNCCL.Options()
+            options._timeout = _NCCL_TIMEOUT
+            self._group = distributed.ProcessGroupNCCL(store, seat.rank, seat.size, options)
             # The first exchange builds the communicator, which a graph could not capture.
             self.gather(torch.zeros(seat.size, device=gpu), torch.zeros(1, device=gpu))
 

@@ -1,5 +1,6 @@
 """`headrace connect`: the HTTP API, over workers that run elsewhere."""
 
+import math
 from typing import Annotated
 
 from typer import Option
@@ -41,6 +42,8 @@ def connect(
     from headrace.server.run import serve_http
 
     prefill, decode = ([*map(Address.parse, texts or ())] for texts in (prefill_addr, decode_addr))
+    if math.isnan(worker_timeout):
+        raise SettingsError("--worker-timeout is not a number. Give it in seconds.")
     if not decode:
         raise SettingsError(
             "Give --decode-addr HOST:PORT, the address of a worker that was started with "

@@ -1,21 +1,24 @@
 """Where a worker listens."""
 
 import ipaddress
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 from urllib.parse import urlsplit
+
+from msgspec import Meta
 
 from headrace.contract.errors import SettingsError
 
 
 class Address(NamedTuple):
     host: str
-    port: int
+    port: Annotated[int, Meta(ge=0, le=65535)]  # ZeroMQ would wrap a larger one around
 
     @classmethod
     def parse(cls, text: str) -> Self:
         try:
             url = urlsplit("tcp://" + text.removeprefix("tcp://"))
-            if url.hostname and url.port and url.netloc == text.removeprefix("tcp://"):
+            whole = url.netloc == text.removeprefix("tcp://") and url.username is None
+            if url.hostname and url.port and whole:
                 return cls(url.hostname, url.port)
         except ValueError:
             pass

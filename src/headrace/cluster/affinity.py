@@ -1,19 +1,22 @@
 """The router's guess at which prefixes a worker has cached: those it was sent most recently."""
 
 from collections import OrderedDict
-from itertools import takewhile
+from collections.abc import Iterable, Iterator
+from itertools import groupby, takewhile
+from operator import attrgetter
 
 from headrace.contract.engine import Request
 
 BLOCK = 64  # tokens
 
 
-def prefix_hashes(request: Request) -> list[int]:
+def prefix_hashes(requests: Iterable[Request]) -> Iterator[list[int]]:
     """A collision only sends a request to a colder worker, so a cheap hash will do."""
-    tokens, value, hashes = request.token_ids, hash(request.cache_scope), []
-    for stop in range(BLOCK, len(tokens) + 1, BLOCK):
-        hashes.append(value := hash((value, *tokens[stop - BLOCK : stop])))
-    return hashes
+    for (scope, tokens), choices in groupby(requests, attrgetter("cache_scope", "token_ids")):
+        value, hashes = hash(scope), []
+        for stop in range(BLOCK, len(tokens) + 1, BLOCK):
+            hashes.append(value := hash((value, *tokens[stop - BLOCK : stop])))
+        yield from (hashes for _ in choices)
 
 
 class RecentPrefixes:

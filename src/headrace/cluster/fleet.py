@@ -12,9 +12,10 @@ from typing import Protocol
 
 from headrace.cluster.address import Address
 from headrace.cluster.jobs import EngineJob
-from headrace.cluster.replica import LocalSite, Replica, Site, share_of_this_machine
+from headrace.cluster.replica import LocalSite, Replica, Site
 from headrace.cluster.roster import Role, Roster
 from headrace.cluster.router import Router
+from headrace.cluster.shares import share_of_this_machine
 from headrace.contract.errors import EngineError
 from headrace.contract.settings import EngineSettings
 

@@ -25,6 +25,7 @@ from headrace.models.sharding import shard
 
 logger = logging.getLogger("headrace.cluster.follower")
 
+_MAX_FRAME_BYTES = 1 << 30  # a step's order holds every sequence's page table
 _BLAME_S = 0.5  # when a rank dies, the others fail too, and rank 0 should hear of the first
 
 
@@ -35,7 +36,7 @@ class Follower:
         self._gpu = job.gpu
         self._orders: SimpleQueue[tuple[bytes, orders.Order]] = SimpleQueue()
         address = Address(job.host, 0)
-        socket, _ = sockets.listener(address, job.secret)
+        socket, _ = sockets.listener(address, job.secret, _MAX_FRAME_BYTES)
         self._wire = Wire(socket, self, tick_s=60)
         self.address = sockets.listen(socket, address)
         self._wire.start()

@@ -1,19 +1,21 @@
 """`Engine` in another process. A link is one connection: once it has failed, make another."""
 
+import contextlib
 import itertools
 import os
 import secrets
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
+from concurrent.futures import Future, InvalidStateError
 from typing import NamedTuple
 
 import msgspec
 import zmq
 from msgspec.structs import replace
 
-from headrace.cluster import messages, sockets
-from headrace.cluster.messages import Abort, Goodbye, Hello, Ping, Report, Submit, Welcome
+from headrace.cluster import messages, sockets, submission
+from headrace.cluster.messages import Abort, Goodbye, Hello, Pages, Ping, Report, Welcome
 from headrace.cluster.wire import Wire
 from headrace.contract.checks import check_requests
 from headrace.contract.delivery import hand_over
@@ -22,13 +24,13 @@ from headrace.contract.errors import EngineError, InvalidRequestError
 
 _PING_S = 0.25
 _LEASE_TIMEOUTS = 3  # a worker waits longer for us than we do for it
-_PING = messages.encode(Ping())
+_ABORTS = 50_000  # in one frame
 
 
 class _Unfinished(NamedTuple):
     id: str
     sink: Sink
-    pages: Callable[[list[bytes], memoryview], None] | None = None
+    pages: messages.PageSink | None = None
 
 
 class Link:
@@ -42,7 +44,6 @@ class Link:
         *,
         secret: str | None = None,
         on_change: Callable[["Link"], None] = lambda _: None,
-        explain_loss: Callable[[], str | None] = lambda: None,
     ) -> None:
         """Start connecting. `on_change` is called when the link opens, and when it fails.
 
@@ -50,15 +51,17 @@ class Link:
         """
         self.name = name
         self.failure: str | None = None
+        self.timed_out = False  # whether it failed for silence
+        self.settled = Future[None]()  # once it has opened or failed
+        self.last_answered = 0  # of the pings' numbers
+        self._pings = itertools.count(1)
         self._timeout_s, self._on_change = timeout_s, on_change
-        self._explain_loss = explain_loss
         self._tick_s = min(_PING_S, timeout_s / 4)
         self._silent_s = self._stuck_s = 0.0
         self._steps_at_tick = -1
         self._connected = False
         self.welcome: Welcome | None = None
         self._stats = EngineStats()
-        self._settled = threading.Event()
         self._lock = threading.RLock()  # guards the two dicts, and orders the sends
         self._delivering = threading.RLock()  # no delta may follow the error that `fail` sends
         # On the wire a request has an alias, so that late deltas of an aborted request cannot
@@ -77,7 +80,7 @@ class Link:
 
     def wait(self) -> None:
         """Until the link is open. Raises if it fails first."""
-        self._settled.wait()
+        self.settled.result()
         if self.failure:
             raise EngineError(self.failure)
 
@@ -91,19 +94,21 @@ class Link:
         entries = {
             new.id: _Unfinished(old.id, sink) for new, old in zip(renamed, requests, strict=True)
         }
-        self._send(Submit(renamed, prefiller), requests, entries)
+        self._send(submission.pack(renamed, prefiller), requests, entries)
 
     def fetch(
-        self,
-        request: Request,
-        keys: list[bytes],
-        pages: Callable[[list[bytes], memoryview], None],
-        sink: Sink,
+        self, request: Request, keys: list[bytes], pages: messages.PageSink, sink: Sink
     ) -> None:
         """Submit a request, and have these of its pages sent back as they are computed."""
         [renamed] = self._rename([request])
-        entry = _Unfinished(request.id, sink, pages)
-        self._send(messages.Fetch(renamed, keys), [request], {renamed.id: entry})
+        frame = submission.checked_frame(messages.Fetch(renamed, keys))
+        self._send([frame], [request], {renamed.id: _Unfinished(request.id, sink, pages)})
+
+    def ping(self) -> int:
+        """A number that `last_answered` reaches only if the other end was alive after this call."""
+        number = next(self._pings)
+        self._wire.send(messages.encode(Ping(number)))
+        return number
 
     def abort(self, request_ids: Iterable[str]) -> None:
         ids = list(request_ids)
@@ -111,8 +116,9 @@ class Link:
             aliases = [alias for id in ids if (alias := self._alias_of.pop(id, None))]
             for alias in aliases:
                 self._unfinished.pop(alias, None)
-            if aliases and os.getpid() == self._pid:
-                self._wire.send(messages.encode(Abort(aliases)))
+            if os.getpid() == self._pid:
+                for start in range(0, len(aliases), _ABORTS):
+                    self._wire.send(messages.encode(Abort(aliases[start : start + _ABORTS])))
 
     def stats(self) -> EngineStats:
         """As of the last step or ping."""
@@ -137,11 +143,15 @@ class Link:
                 return
             self.failure = reason
             aliases = list(self._unfinished)
-        self._settled.set()
-        self._on_change(self)
+        self._settle()
         with self._delivering:
             self._deliver([Delta(id, [], finish_reason="error", error=reason) for id in aliases])
         self._wire.close()
+
+    def _settle(self) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.settled.set_result(None)
+        self._on_change(self)
 
     def _check_not_forked(self) -> None:
         if os.getpid() != self._pid:
@@ -156,32 +166,31 @@ class Link:
         return [replace(request, id=next(self._aliases)) for request in requests]
 
     def _send(
-        self,
-        message: messages.ToWorker,
-        requests: Sequence[Request],
-        entries: dict[str, _Unfinished],
+        self, frames: list[bytes], requests: Sequence[Request], entries: dict[str, _Unfinished]
     ) -> None:
-        frame = _checked_frame(message)
         with self._lock:
             if self.failure:
                 raise EngineError(self.failure)
             check_unused(requests, self._alias_of)
             self._unfinished.update(entries)
             self._alias_of.update((entry.id, alias) for alias, entry in entries.items())
-            self._wire.send(frame)
+            for frame in frames:
+                self._wire.send(frame)
 
     # The rest runs on the wire's thread.
 
     def on_frames(self, frames: list[memoryview]) -> None:
+        self._silent_s = 0.0
         try:
-            message = messages.read_from_worker(frames[0])
+            self._hear(messages.read_from_worker(frames[0]), frames[1:])
         except messages.MALFORMED as error:
             self.fail(f"{self.name} sent a malformed message ({error}). Is it a headrace worker?")
-            return
-        self._silent_s = 0.0
+
+    def _hear(self, message: messages.FromWorker, payload: list[memoryview]) -> None:
         match message:
-            case Report(deltas, stats):
-                self._stats = stats
+            case Report(deltas, stats, ping) if self.welcome:
+                _check_deltas(deltas, self._info.vocab_size)
+                self._stats, self.last_answered = stats, max(self.last_answered, ping)
                 if stats.failure:
                     self.fail(stats.failure)
                 elif deltas:
@@ -190,13 +199,14 @@ class Link:
             case Welcome() if not self.welcome:
                 self._info = msgspec.json.decode(message.info, type=EngineInfo)
                 self.welcome, self._stats = message, message.stats
-                self._settled.set()
-                self._on_change(self)
-            case messages.Pages(id, keys):
-                if len(frames) == 2 and (entry := self._unfinished.get(id)) and entry.pages:
-                    entry.pages(keys, frames[1])
+                self._settle()
+            case Pages(id, keys) if self.welcome and len(payload) == 1:
+                if (entry := self._unfinished.get(id)) and entry.pages:
+                    entry.pages(keys, payload[0])
             case Goodbye(reason):
                 self.fail(f"{self.name} {reason}")
+            case _:
+                raise msgspec.ValidationError(f"{type(message).__name__} is out of place")
 
     def on_connection(self, event: zmq.Event) -> None:
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -210,6 +220,7 @@ class Link:
         self._stuck_s = self._stuck_s + self._tick_s if same_step else 0.0
         self._steps_at_tick = stats.steps
         if self._silent_s >= self._timeout_s:
+            self.timed_out = True
             self.fail(f"{self.name} has not answered for {self._timeout_s:g} s. Is it running?")
         elif self.welcome and self._stuck_s >= self.welcome.step_timeout_s:
             self.fail(
@@ -217,12 +228,12 @@ class Link:
                 "higher engine_timeout if its steps are meant to take so long."
             )
         elif self.welcome:
-            self._wire.send(_PING)
+            self.ping()
         self._silent_s += self._tick_s
 
     def _why_disconnected(self) -> str:
         if self._connected:
-            return self._explain_loss() or f"{self.name} has closed its connection. Restart it."
+            return f"{self.name} has closed its connection. Restart it."
         return (
             f"{self.name} refused the connection. Check that the port is its --zmq-server-port, "
             "and that both ends have the same cluster secret."
@@ -248,18 +259,12 @@ def check_unused(requests: Sequence[Request], unfinished: Container[str]) -> Non
             )
 
 
-def _checked_frame(message: messages.ToWorker) -> bytes:
-    """Refuse here what the worker would have to drop unanswered."""
-    try:
-        frame = messages.encode(message)
-        messages.read_at_worker(frame)
-    except (msgspec.MsgspecError, TypeError, OverflowError, UnicodeError) as error:
-        raise InvalidRequestError(
-            f"A request holds a value that cannot be sent: {error}."
-        ) from None
-    if len(frame) > messages.MAX_FRAME_BYTES:
-        raise InvalidRequestError(
-            f"These requests take {len(frame):,} bytes, and the most in one call is "
-            f"{messages.MAX_FRAME_BYTES:,}. Send them in smaller batches."
-        )
-    return frame
+def _check_deltas(deltas: list[Delta], vocab_size: int) -> None:
+    for delta in deltas:
+        tokens = delta.token_ids
+        if (
+            (tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size)
+            or (delta.logprobs is not None and len(delta.logprobs) != len(tokens))
+            or (delta.error is not None) != (delta.finish_reason == "error")
+        ):
+            raise msgspec.ValidationError("a delta is impossible")

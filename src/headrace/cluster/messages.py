@@ -1,15 +1,21 @@
 """Everything that crosses a link: typed data in MessagePack, one message to a frame."""
 
+from collections.abc import Callable
 from importlib.metadata import version
+from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from headrace.cluster.address import Address
 from headrace.contract.engine import Delta, EngineStats, Request
 
 VERSION = version("headrace")
-MAX_FRAME_BYTES = 1 << 30  # a worker disconnects a peer that announces more
+MAX_FRAME_BYTES = 64 << 20  # a worker disconnects a peer that announces more
+
+Seconds = Annotated[float, Meta(ge=0.1)]
+Shared = Literal["token_ids", "sampling", "stop_token_ids", "grammar", "cache_scope"]
+PageSink = Callable[[list[bytes], memoryview], None]  # keys, and their pages' bytes
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -20,23 +26,28 @@ class Hello(Message):
     """Opens a session, which lasts as long as its connection."""
 
     version: str
-    lease_s: float | None  # after this much silence, the worker may drop the session's requests
+    lease_s: Seconds | None  # after this much silence, the worker may drop its requests
 
 
 class Ping(Message):
-    pass
+    number: int = 0
 
 
 class Prefiller(Struct, frozen=True, array_like=True):
     """The worker from which a decode worker is to fetch a prompt's pages."""
 
     address: Address
-    timeout_s: float
+    timeout_s: Seconds
     least_tokens: int  # with fewer to compute, fetching gains nothing
 
 
+class Entry(Struct, array_like=True):
+    request: Request
+    repeats: list[Shared]  # fields left blank, which are those of the link's previous entry
+
+
 class Submit(Message):
-    requests: list[Request]
+    entries: list[Entry]
     prefiller: Prefiller | None = None
 
 
@@ -58,7 +69,7 @@ class ResetCache(Message):
 class Welcome(Message):
     info: bytes  # `EngineInfo` in JSON: tokenizer configs hold integers too big for MessagePack
     stats: EngineStats
-    step_timeout_s: float
+    step_timeout_s: Seconds
 
 
 class Report(Message):
@@ -66,6 +77,7 @@ class Report(Message):
 
     deltas: list[Delta]
     stats: EngineStats
+    ping: int = 0  # the number of the ping that it answers
 
 
 class Pages(Message):

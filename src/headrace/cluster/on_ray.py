@@ -5,6 +5,7 @@ Ray ends a driver's actors with the driver, and a child ends with its actor.
 
 import contextlib
 import logging
+import signal
 import socket
 from collections.abc import Iterator
 from concurrent.futures import Future
@@ -14,15 +15,17 @@ import msgspec
 
 from headrace.cluster.address import Address
 from headrace.cluster.child import Child, error_of_kind
-from headrace.cluster.replica import Site, share_of_machine
+from headrace.cluster.replica import Site
+from headrace.cluster.shares import share_of_machine
 from headrace.contract.errors import EngineError, HeadraceError, SettingsError
+from headrace.contract.extras import install_command
 from headrace.contract.settings import EngineSettings
 
 try:
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError:
-    raise SettingsError("ray_address needs Ray. Run `pip install 'headrace[cluster]'`.") from None
+    raise SettingsError(f"ray_address needs Ray. Run `{install_command('ray')}`.") from None
 
 _CONNECT_S = 10.0
 _LEAST_PLACING_S = 30.0
@@ -31,8 +34,8 @@ _LEAST_PLACING_S = 30.0
 class _Host:
     """The actor."""
 
-    def address(self) -> str:
-        return str(ray.util.get_node_ip_address())
+    def locate(self) -> tuple[str, str]:
+        return ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id()
 
     def start(self, module: str, job: bytes, name: str, log_level: int) -> tuple[str | None, str]:
         """The kind of error and its text, or None and the child's result."""
@@ -53,8 +56,8 @@ class _Remote:
 
     gpu = 0  # Ray shows an actor only its own
 
-    def __init__(self, actor: Any, host: str) -> None:
-        self._actor, self.host = actor, host
+    def __init__(self, actor: Any, host: str, machine: str) -> None:
+        self._actor, self.host, self.machine = actor, host, machine
         self.started: Future[str] = Future()
         self.ended: Future[str] = Future()
 
@@ -110,7 +113,8 @@ class RayCluster:
         self._groups.add(group)
         try:
             actors = [self._actor(group, rank) for rank in range(self._ranks)]
-            yield [_Remote(*place) for place in zip(actors, self._hosts(actors), strict=True)]
+            places = zip(actors, self._locate(actors), strict=True)
+            yield [_Remote(actor, *place) for actor, place in places]
         finally:
             self._release(group)
 
@@ -129,10 +133,10 @@ class RayCluster:
         needs = {"num_cpus": self._bundle["CPU"], "num_gpus": self._bundle.get("GPU", 0)}
         return ray.remote(_Host).options(scheduling_strategy=strategy, **needs).remote()
 
-    def _hosts(self, actors: list[Any]) -> list[str]:
+    def _locate(self, actors: list[Any]) -> list[tuple[str, str]]:
         timeout_s = max(self.settings.engine_timeout, _LEAST_PLACING_S)
         try:
-            return list(ray.get([actor.address.remote() for actor in actors], timeout=timeout_s))
+            return list(ray.get([actor.locate.remote() for actor in actors], timeout=timeout_s))
         except ray.exceptions.GetTimeoutError:
             raise SettingsError(
                 f"In {timeout_s:g} s Ray has not found room for {self._processes} processes that "
@@ -153,12 +157,20 @@ def _connect(address: str) -> None:
                 "ray_address, or 'auto'."
             )
         return
-    remedy = "Give the HOST:PORT that `ray start --head` printed, or 'auto' on one of its nodes."
+    remedy = (
+        "Run this on one of the cluster's nodes, with its versions of Ray and Python, and give "
+        "'auto' or the HOST:PORT that `ray start --head` printed."
+    )
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if address != "auto":  # Ray itself would keep trying for minutes
             socket.create_connection(Address.parse(address), _CONNECT_S).close()
         ray.init(address, logging_level=logging.WARNING)
     except SettingsError:
         raise SettingsError(f"ray_address is {address!r}. {remedy}") from None
-    except OSError as error:
-        raise SettingsError(f"Cannot reach Ray at {address}: {error}. {remedy}") from None
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        cause = error.__cause__ or error  # Ray wraps most in one ConnectionError
+        raise SettingsError(f"Cannot reach Ray at {address}: {cause}. {remedy}") from None
+    finally:
+        if on_sigterm is not None and signal.getsignal(signal.SIGTERM) != on_sigterm:
+            signal.signal(signal.SIGTERM, on_sigterm)  # ray.init replaces the program's handler

@@ -3,16 +3,15 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
 from headrace.cluster.address import Address
 from headrace.cluster.child import Child
 from headrace.cluster.jobs import EngineJob
 from headrace.cluster.link import Link
-from headrace.cluster.replica import ENGINE_NAME, LocalSite, Replica, share_of_this_machine
+from headrace.cluster.replica import ENGINE_NAME, LocalSite, Replica
+from headrace.cluster.shares import share_of_this_machine
 from headrace.cluster.sockets import check_secret
-from headrace.contract.engine import EngineInfo, EngineStats, Request, Sink
 from headrace.contract.errors import SettingsError
 from headrace.contract.settings import EngineSettings
 
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 _DYING_S = 0.3  # between a process closing its sockets and our learning why
 
 
-class EngineProcess:
+class EngineProcess(Link):
     def __init__(self, job: EngineJob) -> None:
         self._closing, ranks = False, job.settings.tensor_parallel_size
         self.replica = Replica()
@@ -32,16 +31,11 @@ class EngineProcess:
             self.address, path = endpoints.address, endpoints.path
             assert path
             always.callback(shutil.rmtree, os.path.dirname(path), ignore_errors=True)
-            self._link = Link(
-                path,
-                "Rank 0" if ranks > 1 else ENGINE_NAME,
-                job.settings.engine_timeout,
-                on_change=self._on_change,
-                explain_loss=self._cause_of_death,
-            )
+            name = "Rank 0" if ranks > 1 else ENGINE_NAME
+            super().__init__(path, name, job.settings.engine_timeout, on_change=self._end_if_failed)
             undo.callback(self.close)
-            self.replica.ended.add_done_callback(lambda ended: self._link.fail(ended.result()))
-            self._link.wait()
+            self.replica.ended.add_done_callback(lambda ended: self.fail(ended.result()))
+            self.wait()
             undo.pop_all()
         if self.address:
             logger.info("Routers can reach this worker at %s.", self.address)
@@ -52,36 +46,21 @@ class EngineProcess:
         assert isinstance(leader, Child)
         return leader.pid
 
-    def describe(self) -> EngineInfo:
-        return self._link.describe()
-
-    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
-        self._link.submit(requests, sink)
-
-    def abort(self, request_ids: Iterable[str]) -> None:
-        self._link.abort(request_ids)
-
-    def stats(self) -> EngineStats:
-        return self._link.stats()
-
-    def reset_cache(self) -> None:
-        self._link.reset_cache()
-
     def close(self) -> None:
         self._closing = True
-        self._link.close()
+        super().close()
         self.replica.kill()
 
-    def _on_change(self, link: Link) -> None:
-        if link.failure and not self._closing:
-            logger.error("%s", link.failure)
+    def _end_if_failed(self, _: Link) -> None:
+        if self.failure and not self._closing:
+            logger.error("%s", self.failure)
             self.replica.kill()
 
-    def _cause_of_death(self) -> str | None:
+    def _why_disconnected(self) -> str:
         try:
             return self.replica.ended.result(_DYING_S)
         except TimeoutError:
-            return None
+            return super()._why_disconnected()
 
 
 def start_engine_process(

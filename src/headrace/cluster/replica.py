@@ -11,15 +11,13 @@ from typing import Any, Protocol
 import msgspec
 from msgspec.structs import replace
 
-from headrace.backends.host import usable_cores
 from headrace.cluster.address import Address
 from headrace.cluster.child import Child
 from headrace.cluster.jobs import Endpoints, EngineJob, FollowerJob, Team
-from headrace.contract.errors import EngineError, SettingsError
-from headrace.contract.settings import EngineSettings
+from headrace.contract.errors import EngineError
 
 ENGINE_NAME = "The engine's process"
-_SHARED_MEMORY = 0.8  # of a machine's free memory, for all the processes that we put on it
+_LOOPBACK = "127.0.0.1"
 _LEAST_START_S = 10.0
 
 
@@ -35,6 +33,7 @@ class Site(Protocol):
 
     host: str
     gpu: int
+    machine: str  # equal for sites that share their loopback and see one another's processes
 
     def run(self, module: str, job: Any, name: str) -> Process: ...
 
@@ -42,34 +41,11 @@ class Site(Protocol):
 @dataclass
 class LocalSite:
     gpu: int
-    host: str = "127.0.0.1"
+    host: str = _LOOPBACK
+    machine: str = ""
 
     def run(self, module: str, job: Any, name: str) -> Process:
         return Child(module, job, name)
-
-
-def share_of_machine(settings: EngineSettings, cores: int, processes: int) -> EngineSettings:
-    """For each of several processes that compute on one machine's CPU."""
-    memory = settings.gpu_memory_utilization
-    if memory or not (settings.kv_cache_memory or settings.num_gpu_blocks_override):
-        memory = (memory or _SHARED_MEMORY) / processes
-    threads = settings.threads or max(cores // processes, 1)
-    return replace(settings, device="cpu", threads=threads, gpu_memory_utilization=memory)
-
-
-def share_of_this_machine(settings: EngineSettings, processes: int) -> EngineSettings:
-    if processes == 1:
-        return settings
-    from headrace.backends.choice import choose_device, count_gpus
-
-    if choose_device(settings) == "cpu":
-        return share_of_machine(settings, usable_cores(), processes)
-    if 0 < count_gpus() < processes:
-        raise SettingsError(
-            f"These settings need {processes} GPUs, and this machine has {count_gpus()}. Lower "
-            "tensor_parallel_size or the number of workers, or give a ray_address."
-        )
-    return settings
 
 
 class Replica:
@@ -84,15 +60,18 @@ class Replica:
         first, *others = sites
         if others:
             secret = secrets.token_hex(16)
+            # Nothing authenticates what ranks exchange, so it leaves a machine only if it must.
+            together = all(site.machine == first.machine for site in others)
+            hosts = [_LOOPBACK if together else site.host for site in sites]
             followers = [
                 self._run(
-                    site, "follower_main", FollowerJob(site.host, site.gpu, secret), f"Rank {n}"
+                    site, "follower_main", FollowerJob(hosts[n], site.gpu, secret), f"Rank {n}"
                 )
                 for n, site in enumerate(others, 1)
             ]
             timeout_s = max(job.settings.engine_timeout, _LEAST_START_S)
             addresses = [_address_of(f, n, timeout_s) for n, f in enumerate(followers, 1)]
-            job = replace(job, team=Team(first.host, addresses, secret))
+            job = replace(job, team=Team(hosts[0], addresses, secret))
         name = "Rank 0" if others else ENGINE_NAME
         leader = self._run(first, "engine_main", replace(job, gpu=first.gpu), name)
         return msgspec.json.decode(leader.started.result(), type=Endpoints)

@@ -11,6 +11,7 @@ from headrace.cluster.address import Address
 from headrace.cluster.affinity import RecentPrefixes
 from headrace.cluster.link import Link
 from headrace.contract.engine import EngineInfo
+from headrace.contract.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -137,17 +138,21 @@ class Roster:
             del self._at_joining[member]
             self.live = tuple(other for other in self.live if other is not member)
         if self._members.get(member.address) is member:
-            if self._complaints.get(member.address) != reason:
-                logger.warning("%s", reason)
-            self._complaints[member.address] = reason
             refused = member.link.welcome and not had_joined  # each greeting carries a tokenizer
-            retry = threading.Timer(
-                _RETRY_REFUSED_S if refused else _RETRY_S, self._retry, [member]
-            )
-            retry.daemon = True
-            retry.start()
+            self._retry_later(member, reason, _RETRY_REFUSED_S if refused else _RETRY_S)
+
+    def _retry_later(self, member: Member, reason: str, delay_s: float) -> None:
+        if self._complaints.get(member.address) != reason:
+            logger.warning("%s", reason)
+        self._complaints[member.address] = reason
+        retry = threading.Timer(delay_s, self._retry, [member])
+        retry.daemon = True
+        retry.start()
 
     def _retry(self, member: Member) -> None:
         with self._lock:
             if self._members.get(member.address) is member:
-                self.add(member.address, member.roles)
+                try:
+                    self.add(member.address, member.roles)
+                except EngineError as error:
+                    self._retry_later(member, str(error), _RETRY_S)

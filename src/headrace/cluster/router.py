@@ -25,6 +25,7 @@ LEAST_SPLIT_TOKENS = 48
 _MISS_COST = 2  # of computing a token, beside carrying one in a running request
 _OUTPUT_GUESS = 256  # tokens
 _MOST_MOVES = 5  # with no token between them: the request itself may be what kills workers
+_SLICE = 256  # requests placed before any is sent: a worker that hears nothing drops our link
 _CLOSED = "The engine is closed. Create a new one."
 
 
@@ -36,6 +37,7 @@ class _Flight:
     tokens: list[int] = field(default_factory=list)  # delivered so far
     reported: bool = False  # whether its first delta has gone out
     moves: int = 0
+    ping: int = 0  # unless its worker answers this one, the worker was lost before the move
     decoder: Member | None = None
     decode_load: int = 0
     prefiller: Member | None = None  # until the decoder's first delta
@@ -49,6 +51,10 @@ class _Flight:
         return replace(
             request, id=self.alias, token_ids=tokens, generated=generated, prompt_logprobs=None
         )
+
+    def arrived(self) -> bool:
+        """Whether it may have reached its worker, and so be what made that fail."""
+        return self.decoder is not None and self.decoder.link.last_answered >= self.ping
 
     def end_prefill(self) -> None:
         if self.prefiller:
@@ -136,29 +142,42 @@ class Router:
 
     def _dispatch(self, flights: list[_Flight]) -> None:
         """Raises EngineError when no worker is left for some of them."""
-        while flights:
-            live = [member for member in self.roster.live if not member.link.failure]
-            if self._closed or not live:
-                raise EngineError(self._no_worker())
-            groups = defaultdict[tuple[Member, Member | None], list[Request]](list)
-            for flight in flights:
-                request = flight.remainder()
-                groups[self._place(flight, request, live), flight.prefiller].append(request)
-            flights = []
-            for (decoder, prefiller), requests in groups.items():
-                terms = (self.roster.timeout_s, self._least_split_tokens)
-                source = Prefiller(prefiller.address, *terms) if prefiller else None
-                try:
-                    decoder.link.submit(requests, self._on_deltas, source)
-                except EngineError:
-                    if not decoder.link.failure:
-                        raise  # it would be chosen, and refuse, for ever
-                    flights += [self._by_alias[request.id] for request in requests]
-            for flight in flights:
-                flight.land()
+        for start in range(0, len(flights), _SLICE):
+            left = flights[start : start + _SLICE]
+            while left:
+                left = self._send(left)
 
-    def _place(self, flight: _Flight, request: Request, live: list[Member]) -> Member:
-        hashes, length = prefix_hashes(request), len(request.token_ids)
+    def _send(self, flights: list[_Flight]) -> list[_Flight]:
+        """Returns those whose worker turned out to be lost."""
+        live = [member for member in self.roster.live if not member.link.failure]
+        if self._closed or not live:
+            raise EngineError(self._no_worker())
+        groups = defaultdict[tuple[Member, Member | None], list[Request]](list)
+        requests = [flight.remainder() for flight in flights]
+        for flight, request, hashes in zip(flights, requests, prefix_hashes(requests), strict=True):
+            groups[self._place(flight, request, hashes, live), flight.prefiller].append(request)
+        left = []
+        for (decoder, prefiller), group in groups.items():
+            placed = [self._by_alias[request.id] for request in group]
+            ping = decoder.link.ping() if any(flight.moves for flight in placed) else 0
+            for flight in placed:
+                flight.ping = ping
+            terms = (self.roster.timeout_s, self._least_split_tokens)
+            source = Prefiller(prefiller.address, *terms) if prefiller else None
+            try:
+                decoder.link.submit(group, self._on_deltas, source)
+            except EngineError:
+                if not decoder.link.failure:
+                    raise  # it would be chosen, and refuse, for ever
+                left += placed
+        for flight in left:
+            flight.land()
+        return left
+
+    def _place(
+        self, flight: _Flight, request: Request, hashes: list[int], live: list[Member]
+    ) -> Member:
+        length = len(request.token_ids)
 
         def missing(member: Member) -> int:
             return length - member.prefixes.known_tokens(hashes)
@@ -192,8 +211,9 @@ class Router:
             for delta in deltas:
                 if not (flight := self._by_alias.get(delta.id)):
                     continue
-                if delta.error and not delta.invalid and flight.moves < _MOST_MOVES:
-                    flight.moves += 1
+                moves = flight.moves + flight.arrived()
+                if delta.finish_reason == "error" and not delta.invalid and moves <= _MOST_MOVES:
+                    flight.moves = moves
                     flight.land()
                     stranded.append(flight)
                 else:

@@ -1,5 +1,6 @@
 """Opens both ends of a link. With a secret, CURVE encrypts it and authenticates both ends."""
 
+import contextlib
 import hashlib
 import hmac
 import os
@@ -12,14 +13,14 @@ import zmq
 from zmq.utils import z85
 
 from headrace.cluster.address import Address
-from headrace.cluster.messages import MAX_FRAME_BYTES
-from headrace.contract.errors import SettingsError
+from headrace.contract.errors import EngineError, SettingsError
 
 Endpoint = Address | str  # text is the path of a Unix socket
 Socket = zmq.Socket[bytes]
 
 SECRET_VARIABLE = "HEADRACE_CLUSTER_SECRET"
 _LEAST_SECRET_CHARS = 16
+_DESCRIPTORS = 24  # more than a socket takes, with its context, guard and wire
 
 
 class _KeyPair(NamedTuple):
@@ -52,12 +53,32 @@ def check_secret(endpoint: Endpoint, secret: str | None) -> None:
 
 
 def _new_socket(kind: zmq.SocketType, endpoint: Endpoint) -> Socket:
-    """With a context of its own, so that closing it ends ZeroMQ's threads and frees the port."""
-    socket = zmq.Context().socket(kind)
-    socket.hwm = 0  # never drop or block; leases bound what a silent peer can pile up
-    socket.linger = 0
+    """With a context of its own, so that closing it ends ZeroMQ's threads and frees the port.
+
+    Nor can a slow name server then hold up other links: ZeroMQ resolves on its one I/O thread.
+    """
+    _check_descriptors(endpoint)
+    context = zmq.Context()
+    # Never drop or block; leases bound what a silent peer can pile up. The socket's monitor
+    # inherits this too: a full one would block the I/O thread.
+    context.rcvhwm = context.sndhwm = context.linger = 0
+    socket = context.socket(kind)
     socket.ipv6 = isinstance(endpoint, Address) and ":" in endpoint.host
+    # Or the connection of a peer that vanished without a word would stay open for ever.
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 60, 10
     return socket
+
+
+def _check_descriptors(endpoint: Endpoint) -> None:
+    """ZeroMQ aborts the process if it runs out of them while it starts its threads."""
+    try:
+        with contextlib.ExitStack() as held:
+            for _ in range(_DESCRIPTORS):
+                held.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        raise EngineError(
+            f"Cannot open a socket for {endpoint}: {error.strerror}. Raise `ulimit -n`."
+        ) from None
 
 
 def _url(endpoint: Endpoint) -> str:
@@ -76,16 +97,18 @@ def dialer(endpoint: Endpoint, secret: str | None) -> Socket:
 def dial(socket: Socket, endpoint: Endpoint) -> None:
     try:
         socket.connect(_url(endpoint))
-    except zmq.ZMQError as error:
+    except (zmq.ZMQError, ValueError) as error:
         socket.context.destroy(0)
         raise SettingsError(f"Cannot connect to {endpoint}: {error}. Check the address.") from None
 
 
-def listener(endpoint: Endpoint, secret: str | None) -> tuple[Socket, Callable[[], None]]:
+def listener(
+    endpoint: Endpoint, secret: str | None, most_frame_bytes: int
+) -> tuple[Socket, Callable[[], None]]:
     """The socket, and what to call before closing it."""
     check_secret(endpoint, secret)
     socket = _new_socket(zmq.ROUTER, endpoint)
-    socket.router_mandatory, socket.maxmsgsize = True, MAX_FRAME_BYTES
+    socket.router_mandatory, socket.maxmsgsize = True, most_frame_bytes
     # A domain shuts out ZeroMQ's first protocol, which has no greeting: a web page could speak it.
     socket.zap_domain = b"headrace"
     if not secret:
@@ -108,5 +131,8 @@ def listen(socket: Socket, endpoint: Endpoint) -> Endpoint:
         host = endpoint.host if ":" in endpoint.host else system.gethostbyname(endpoint.host)
         socket.bind(_url(Address(host, endpoint.port)))
     except (zmq.ZMQError, OSError) as error:
-        raise SettingsError(f"Cannot listen on {endpoint}: {error}. Choose another port.") from None
+        raise SettingsError(
+            f"Cannot listen on {endpoint}: {error}. Choose a free port, on an address of this "
+            "machine."
+        ) from None
     return Address.parse(socket.getsockopt_string(zmq.LAST_ENDPOINT))

@@ -7,7 +7,7 @@ Both classes keep their state on the engine's thread, so they need no lock.
 
 import logging
 from bisect import insort
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,15 +15,13 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from headrace.cluster.messages import Prefiller
+from headrace.cluster.messages import PageSink, Prefiller
+from headrace.cluster.submission import refusals
 from headrace.contract.checks import check_requests
 from headrace.contract.engine import Delta, Engine, Request, Sink
-from headrace.contract.errors import HeadraceError
 from headrace.engine.exchange import Need, PageExchange
 
 logger = logging.getLogger(__name__)
-
-PageSink = Callable[[list[bytes], memoryview], None]
 
 _BATCH_BYTES = 2 << 20  # small enough to stay in the processor's cache while it is copied
 
@@ -33,10 +31,11 @@ class Transport(Protocol):
 
     def fetch(
         self, source: Prefiller, request: Request, keys: list[bytes], pages: PageSink, done: Sink
-    ) -> None:
-        """Have `source` run the request and send these pages. `done` gets its one delta, last."""
+    ) -> Callable[[], None]:
+        """Have `source` run the request and send these pages. Returns what cancels that.
 
-    def cancel(self, source: Prefiller, request_id: str) -> None: ...
+        `done` gets the request's one delta, last.
+        """
 
 
 class Exporter:
@@ -48,6 +47,7 @@ class Exporter:
         exchange.after_step.append(self._send_ready)
 
     def submit(self, request: Request, keys: list[bytes], pages: PageSink, sink: Sink) -> None:
+        keys = [*dict.fromkeys(keys)]
         self._exchange.later(partial(self._owe, request.id, keys, pages))
         if request.prompt_logprobs is None and all(map(self._exchange.has, keys)):
             # It need not queue behind other prompts.
@@ -93,7 +93,7 @@ class _Import:
     source: Prefiller | None
     need: Need | None = None
     asked: list[bytes] = field(default_factory=list)
-    fetching: bool = False
+    cancel: Callable[[], None] | None = None  # while its fetch is under way
     awaited: int = 0  # fetches, its own among them, that bring pages it needs
     waiters: list["_Import"] = field(default_factory=list)
     prefilled: Delta | None = None
@@ -108,6 +108,7 @@ class Importer:
         self._queue: list[_Import] = []
         self._coming: dict[bytes, _Import] = {}
         self._promised_pages = 0
+        self._complaint: str | None = None  # the last one logged
         exchange.after_step.append(self._advance)
 
     def submit(self, requests: Sequence[Request], sink: Sink, source: Prefiller | None) -> None:
@@ -137,8 +138,8 @@ class Importer:
             return
         self._queue = list(filter(self._wanted, self._queue))
         for item in {*dropped, *self._coming.values()}:
-            if item.fetching and item.source and not any(map(self._wanted, item.waiters)):
-                self._transport.cancel(item.source, item.request.id)
+            if item.cancel and not any(map(self._wanted, item.waiters)):
+                item.cancel()
                 self._fetched(item, [])
         self._advance()
 
@@ -151,15 +152,24 @@ class Importer:
         return item
 
     def _advance(self) -> None:
-        while self._queue and self._begin(self._queue[0]):
-            del self._queue[0]
+        begun: list[_Import] = []
+        for item in self._queue:
+            if item.source and not item.need:
+                item.need = self._need(item.request, begun[-1] if begun else None)
+            if item.source and item.need and not self._begin(item, item.source, item.need):
+                break
+            begun.append(item)
+        del self._queue[: len(begun)]
+        self._start([item for item in begun if not item.awaited])
 
-    def _begin(self, item: _Import) -> bool:
-        request, source, exchange = item.request, item.source, self._exchange
-        if source is None:
-            self._start(item)
-            return True
-        need = item.need = item.need or exchange.need(request)
+    def _need(self, request: Request, before: _Import | None) -> Need:
+        """A prompt's choices come in a row, and it is hashed once for them all."""
+        if before and before.need and _prompt_of(request) == _prompt_of(before.request):
+            return before.need
+        return self._exchange.need(request)
+
+    def _begin(self, item: _Import, source: Prefiller, need: Need) -> bool:
+        request, exchange = item.request, self._exchange
         absent = [key for key in need.keys if not exchange.has(key)]
         asked = [key for key in absent if key not in self._coming]
         scored = request.prompt_logprobs is not None
@@ -173,48 +183,67 @@ class Importer:
         fetches = {self._coming[key] for key in absent if key in self._coming}
         if asked or scored:
             fetches.add(item)
-            item.asked, item.fetching = asked, True
+            item.asked = asked
             self._promised_pages += len(asked)
             self._coming.update(dict.fromkeys(asked, item))
-            self._transport.fetch(
+            item.cancel = self._transport.fetch(
                 source,
                 need.prefill,
                 asked,
-                lambda keys, content: exchange.later(partial(exchange.write, keys, content)),
+                lambda keys, content: exchange.later(partial(self._write, item, keys, content)),
                 lambda deltas: exchange.later(partial(self._fetched, item, deltas)),
             )
         item.awaited = len(fetches)
         for fetch in fetches:
             fetch.waiters.append(item)
-        if not fetches:
-            self._start(item)
         return True
 
+    def _write(self, item: _Import, keys: list[bytes], content: memoryview) -> None:
+        """Pages that nobody asked for would be served to other prompts."""
+        if all(self._coming.get(key) is item for key in keys):
+            self._exchange.write(keys, content)
+
     def _fetched(self, item: _Import, deltas: list[Delta]) -> None:
-        if not item.fetching:
+        if not item.cancel:
             return
-        item.fetching = False
+        item.cancel = None
         for key in item.asked:
             del self._coming[key]
-        if deltas and deltas[0].error:
-            logger.warning("Computing a prompt here instead: %s", deltas[0].error)
-        elif deltas:
-            item.prefilled = deltas[0]
+        if deltas:
+            self._conclude(item, deltas[0])
         waiters, item.waiters = item.waiters, []
         for waiter in waiters:
             waiter.awaited -= 1
-            if not waiter.awaited and self._wanted(waiter):
-                self._start(waiter)
+        self._start([waiter for waiter in waiters if not waiter.awaited and self._wanted(waiter)])
 
-    def _start(self, item: _Import) -> None:
-        request = replace(item.request, prompt_logprobs=None) if item.prefilled else item.request
-        if item.need:
-            self._exchange.touch(item.need.keys)
-        try:
-            self._engine.submit([request], _Relay(self._introduce, item.sink))
-        except HeadraceError as error:
-            self._retire(request.id)
-            item.sink([Delta(request.id, [], finish_reason="error", error=str(error))])
+    def _conclude(self, item: _Import, delta: Delta) -> None:
+        request, complaint = item.request, delta.error
+        positions = len(request.token_ids) - request.prompt_logprobs_from
+        if request.prompt_logprobs is not None and len(delta.prompt_logprobs or ()) < positions:
+            complaint = complaint or "The prefill worker left out some logprobs."
+        if complaint is None:
+            item.prefilled = delta
+        elif complaint != self._complaint:
+            logger.warning("Computing prompts here instead: %s", complaint)
+        self._complaint = complaint
+
+    def _start(self, items: list[_Import]) -> None:
+        """Together, so that the engine checks and prepares once what the requests share."""
+        by_sink = defaultdict(list)
+        for item, before in zip(items, [None, *items], strict=False):
+            request = item.request
+            by_sink[item.sink].append(
+                replace(request, prompt_logprobs=None) if item.prefilled else request
+            )
+            if item.need and not (before and before.need is item.need):
+                self._exchange.touch(item.need.keys)
+        for sink, requests in by_sink.items():
+            try:
+                self._engine.submit(requests, _Relay(self._introduce, sink))
+            except Exception as error:  # raised on this thread, it would end the engine
+                for request in requests:
+                    self._retire(request.id)
+                sink(refusals([request.id for request in requests], error))
 
     def _introduce(self, deltas: list[Delta]) -> None:
         """First deltas tell what the request cost in all, not just what it cost here."""
@@ -226,9 +255,14 @@ class Importer:
                 )
                 delta.cached_tokens = min(cached, request.prompt_length)
                 delta.queued_s += prefilled.queued_s
-                if prefilled.prompt_logprobs is not None:
+                if request.prompt_logprobs is not None:
                     scored = max(request.prompt_length - request.prompt_logprobs_from, 0)
-                    delta.prompt_logprobs = prefilled.prompt_logprobs[:scored]
+                    delta.prompt_logprobs = (prefilled.prompt_logprobs or [])[:scored]
+
+
+def _prompt_of(request: Request) -> tuple[object, ...]:
+    scoring = request.prompt_logprobs, request.prompt_logprobs_from
+    return request.token_ids, request.cache_scope, request.priority, scoring
 
 
 @dataclass(frozen=True)

@@ -1,74 +1,62 @@
 """Pages over ZeroMQ: a decode worker keeps a link to each prefill worker it is sent to."""
 
-import threading
+import itertools
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
 
-from headrace.cluster.address import Address
+from msgspec.structs import replace
+
 from headrace.cluster.link import Link
-from headrace.cluster.messages import Prefiller
+from headrace.cluster.messages import PageSink, Prefiller
 from headrace.contract.engine import Delta, Request, Sink
 from headrace.contract.errors import EngineError, HeadraceError
 
-if TYPE_CHECKING:
-    from headrace.cluster.transfer import PageSink
-
 
 class ZmqTransport:
+    """For the engine's thread alone."""
+
     def __init__(self, fingerprint: str, secret: str | None) -> None:
         self._fingerprint, self._secret = fingerprint, secret
-        self._lock = threading.RLock()
-        self._links: dict[Address, Link] = {}
-        # By request id, the fetches whose link has not opened yet.
-        self._early: dict[Link, dict[str, Callable[[], None]]] = {}
+        self._ids = map(str, itertools.count())  # a fetch can outlive the request that began it
+        self._links: dict[Prefiller, Link] = {}
+        self._out_of_reach: set[Prefiller] = set()
 
     def fetch(
-        self, source: Prefiller, request: Request, keys: list[bytes], pages: "PageSink", done: Sink
-    ) -> None:
-        def send(link: Link | None = None) -> None:
+        self, source: Prefiller, request: Request, keys: list[bytes], pages: PageSink, done: Sink
+    ) -> Callable[[], None]:
+        request = replace(request, id=next(self._ids))
+
+        def give_up(error: HeadraceError) -> None:
+            done([Delta(request.id, [], finish_reason="error", error=str(error))])
+
+        def send(_: object) -> None:
             try:
-                link = link or self._link(source)
-                if link in self._early:
-                    self._early[link][request.id] = partial(send, link)
-                    return
                 link.wait()
                 if link.describe().fingerprint != self._fingerprint:
                     raise EngineError(f"{link.name} has other weights or another build.")
                 link.fetch(request, keys, pages, done)
             except HeadraceError as error:
-                done([Delta(request.id, [], finish_reason="error", error=str(error))])
+                give_up(error)
 
-        with self._lock:
-            send()
-
-    def cancel(self, source: Prefiller, request_id: str) -> None:
-        with self._lock:
-            if link := self._links.get(source.address):
-                self._early.get(link, {}).pop(request_id, None)
-                link.abort([request_id])
-
-    def close(self) -> None:
-        with self._lock:
-            links = list(self._links.values())
-        for link in links:
-            link.close()
+        try:
+            link = self._link(source)
+        except HeadraceError as error:
+            give_up(error)
+            return lambda: None
+        link.settled.add_done_callback(send)
+        return lambda: link.settled.add_done_callback(lambda _: link.abort([request.id]))
 
     def _link(self, source: Prefiller) -> Link:
-        link = self._links.get(source.address)
-        if link is None or link.failure:
-            link = self._links[source.address] = Link(
-                source.address,
-                f"The prefill worker at {source.address}",
-                source.timeout_s,
-                secret=self._secret,
-                on_change=self._on_change,
-            )
-            self._early[link] = {}
-        return link
-
-    def _on_change(self, link: Link) -> None:
-        with self._lock:
-            for send in self._early.pop(link, {}).values():
-                send()
-            self._links = {at: other for at, other in self._links.items() if not other.failure}
+        """Once a worker has been silent, no request waits for it until a new link has opened."""
+        for known, link in list(self._links.items()):
+            if link.failure:
+                del self._links[known]
+            if link.timed_out:
+                self._out_of_reach.add(known)
+            elif link.settled.done():
+                self._out_of_reach.discard(known)
+        name = f"The prefill worker at {source.address}"
+        if source not in self._links:
+            self._links[source] = Link(source.address, name, source.timeout_s, secret=self._secret)
+        if source in self._out_of_reach:
+            raise EngineError(f"{name} is out of this worker's reach. Check that it can connect.")
+        return self._links[source]

@@ -6,6 +6,7 @@ thread for every step. Here a lock guards the socket, and the reader sleeps outs
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -104,17 +105,16 @@ class Wire:
                 os.read(self._alarm, 4096)
             while time.monotonic() < due and (frames := self._receive()):
                 self._call(self._receiver.on_frames, frames)
-            if time.monotonic() >= due:
-                due = time.monotonic() + self._tick_s
-                self._call(self._receiver.on_tick)
-                ready = dict(poller.poll(0))
-                continue
             if self._monitor in ready:
                 self._call(
                     self._receiver.on_connection, recv_monitor_message(self._monitor)["event"]
                 )
+            wait_s = due - time.monotonic()
+            if wait_s <= 0:  # frames may be left, so do not sleep
+                due = time.monotonic() + self._tick_s
+                self._call(self._receiver.on_tick)
             if not self._closed:
-                ready = dict(poller.poll(max(1 + int(1000 * (due - time.monotonic())), 0)))
+                ready = dict(poller.poll(max(math.ceil(1000 * wait_s), 0)))
         with self._lock:
             self._socket.disable_monitor()
             self._monitor.close(0)

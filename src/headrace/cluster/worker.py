@@ -9,11 +9,10 @@ import msgspec
 import zmq
 from msgspec.structs import replace
 
-from headrace.cluster import messages, sockets
+from headrace.cluster import messages, sockets, submission
 from headrace.cluster.messages import Goodbye, Hello, Message, Report, Welcome
 from headrace.cluster.wire import Wire
 from headrace.contract.engine import Delta, Engine, Request
-from headrace.contract.errors import HeadraceError, InvalidRequestError
 from headrace.contract.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -31,6 +30,7 @@ class _Session:
         self.engine, self.send, self.lease_s = engine, send, lease_s
         self.silent_s = 0.0
         self.unfinished: set[str] = set()
+        self.last: Request | None = None  # whose fields the next may repeat
 
     def __call__(self, deltas: list[Delta]) -> None:
         self.unfinished.difference_update([delta.id for delta in deltas if delta.finish_reason])
@@ -52,7 +52,7 @@ class Worker:
         self._importer = transfer[1] if transfer else None
         self._sessions: dict[bytes, _Session] = {}
         self._malformed = 0
-        socket, self._stop_guard = sockets.listener(endpoint, secret)
+        socket, self._stop_guard = sockets.listener(endpoint, secret, messages.MAX_FRAME_BYTES)
         self._wire = Wire(socket, self, _TICK_S)
         try:
             self.endpoint = sockets.listen(socket, endpoint)
@@ -73,20 +73,23 @@ class Worker:
 
     def on_frames(self, frames: list[memoryview]) -> None:
         peer = bytes(frames[0])
+        session = self._sessions.get(peer)
         try:
             message = messages.read_at_worker(frames[1])
-        except messages.MALFORMED:
+            if isinstance(message, Hello):
+                self._greet(peer, message)
+            elif session:
+                session.silent_s = 0.0
+                self._obey(session, message)
+            else:
+                self._send(peer, Goodbye("has dropped this link, which was silent for too long."))
+        except messages.MALFORMED as error:
             self._malformed += 1
             if self._malformed.bit_count() == 1:
                 logger.warning("Dropped a malformed message (%d so far).", self._malformed)
-            return
-        if isinstance(message, Hello):
-            self._greet(peer, message)
-        elif session := self._sessions.get(peer):
-            session.silent_s = 0.0
-            self._obey(session, message)
-        else:
-            self._send(peer, Goodbye("has dropped this link, which was silent for too long."))
+            if session:  # or it would wait for ever for what the message asked
+                session.send(Goodbye(f"has dropped this link for a bad message: {error!s:.200}."))
+                self._end(peer)
 
     def on_connection(self, event: zmq.Event) -> None:
         if event == zmq.EVENT_DISCONNECTED:
@@ -120,10 +123,11 @@ class Worker:
     def _obey(self, session: _Session, message: Message) -> None:
         exporter, importer, engine = self._exporter, self._importer, self._engine
         match message:
-            case messages.Submit(requests, source) if importer:
-                self._take(session, requests, partial(importer.submit, requests, session, source))
-            case messages.Submit(requests):
-                self._take(session, requests, partial(engine.submit, requests, session))
+            case messages.Submit(entries, source) if entries:
+                requests = submission.unpack(entries, session.last)
+                session.last = requests[-1]
+                submit = partial(importer.submit, source=source) if importer else engine.submit
+                self._take(session, requests, partial(submit, requests, session))
             case messages.Fetch(request, keys) if exporter:
                 pages = partial(_send_pages, session, request.id)
                 self._take(
@@ -135,21 +139,20 @@ class Worker:
                 self._abort(session, ids)
             case messages.ResetCache():
                 engine.reset_cache()
-            case messages.Ping():
-                session([])
+            case messages.Ping(number):
+                session.send(Report([], engine.stats(), number))
 
     def _take(self, session: _Session, requests: list[Request], submit: Callable[[], None]) -> None:
-        ids = [request.id for request in requests]
+        ids = {request.id for request in requests}
+        if len(ids) < len(requests) or any(ids & s.unfinished for s in self._sessions.values()):
+            raise msgspec.ValidationError("A request's id is in use")
         session.unfinished.update(ids)
         try:
             submit()
         except Exception as error:
-            if not isinstance(error, HeadraceError):
-                logger.exception("The engine could not take a request.")
             if self._exporter:
                 self._exporter.abort(ids)
-            reason, invalid = str(error), isinstance(error, InvalidRequestError)
-            session([Delta(id, [], None, "error", reason, invalid) for id in ids])
+            session(submission.refusals(ids, error))
 
     def _abort(self, session: _Session, ids: list[str]) -> None:
         own = session.unfinished.intersection(ids)
