@@ -78,6 +78,9 @@ def test_j3_a_value_has_its_schemas_type_wherever_the_text_is_cut(schema, writte
         ("<tool_call><function=f></function><function=f></function>", "", ["{}", "{}"], True),
         ("<tool_call><function=f>a=1</function></tool_call> Done", " Done", ["{"], False),
         ("<tool_call><b>x</b>", "<tool_call><b>x</b>", [], False),
+        ("So.\n\n" + call(a=1).removeprefix("<tool_call>\n"), "So.", ['{"a": 1}'], True),
+        ("<function=f>\n</function>\nDone", "\nDone", ["{}"], True),
+        ("Write <function=name> or <function=f", "Write <function=name> or <function=f", [], False),
     ],
 )
 def test_j3_layouts(text, content, calls, called):
@@ -135,6 +138,8 @@ def test_strict_tools_leave_prose_and_other_tools_free():
     language = Language(function_tags(), tools, "auto")
     assert language.allows("No call.") and language.allows(f"So: {call(x=1)}\n{call('g', y='z')}")
     assert not language.allows(call(x="z"))
+    unwrapped = ["So: " + call(x=x).removeprefix("<tool_call>\n") for x in (1, "z")]
+    assert [*map(language.allows, unwrapped)] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,38 @@ def test_j2_what_cannot_be_enforced_is_named(constraint, named):
         Language(**constraint)
 
 
+def chain(length):
+    links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {}}}
+
+
+RULE_CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 'r9000: "b"'
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"json": chain(9000)},
+        {"grammar": RULE_CHAIN},
+        {"grammar": f"start: %json {json.dumps(chain(9000))}"},
+        {"tools": [tool("f", {"properties": {"x": chain(9000)}, "$defs": chain(9000)["$defs"]})]},
+    ],
+)
+def test_a_chain_of_references_cannot_overflow_the_stack(arguments):
+    with pytest.raises(InvalidRequestError, match="too long a chain"):
+        Language(tool_choice="required" if "tools" in arguments else None, **arguments)
+
+
+def test_large_grammars_that_compile_are_enforced():
+    assert Language(json=chain(150)).allows("[[1]]")
+    words = [f"w{i}" for i in range(3000)]
+    choice = Language(choice=words)
+    assert choice.allows("w29") and choice.allows("w2999") and not choice.allows("w3000")
+    assert Language(grammar="root ::= " + " | ".join(map(json.dumps, words[:900]))).allows("w7")
+    with pytest.raises(InvalidRequestError, match="uniqueItems"):
+        Language(json=chain(150) | {"uniqueItems": True})
+
+
 TAG = {"structures": [{"begin": "<f=a>", "schema": FLAG, "end": "</f>"}], "triggers": ["<f="]}
 
 

@@ -1,13 +1,15 @@
 """The scanners and parsers give one result wherever their input is cut."""
 
+import json
 import random
 
 import pytest
 
+from headrace.text.fit import spell_calls
 from headrace.text.reasoning import ReasoningParser, ThinkingFormat
 from headrace.text.scanner import Scanner
 from headrace.text.tool_parser import ToolCallParser
-from headrace.text.tools import FUNCTION_TAGS, HERMES, LLAMA3, MISTRAL, PHI4
+from headrace.text.tools import FUNCTION_TAGS, HERMES, LLAMA3, MISTRAL, PHI4, TOOL_FORMATS
 
 NESTED = r'{"a": {"b": [1, {"c": "}\"</tool_call>\\"}]}, "d": {}}'
 F = '{"name": "f", "arguments": {"x": 1}}'
@@ -74,6 +76,10 @@ def test_a_scanner_stops_at_the_first_marker_to_end_and_holds_back_no_more_than_
         (HERMES, f"Use <tool_call> tags. {tagged(F)}", "Use <tool_call> tags.", [F_CALL]),
         (HERMES, 'a < b, <tool_call>{"x": 1} <tool ', 'a < b, <tool_call>{"x": 1} <tool ', []),
         (HERMES, F, F, []),
+        (HERMES, tagged(f"{{{F}}}"), "", [F_CALL]),
+        (HERMES, tagged('{"name": "g", "arguments": ""}'), "", [G_CALL]),
+        (HERMES, tagged('{"name": "f", "arguments": [1]}'), "", [("f", "[1]")]),
+        (HERMES, tagged(F.replace("1", '"a\n\tb"')), "", [("f", r'{"x": "a\n\tb"}')]),
         (LLAMA3, f'{{"name": "f", "parameters": {NESTED}}}', "", [("f", NESTED)]),
         (LLAMA3, f"<|python_tag|>{F}; {G}", "", [F_CALL, G_CALL]),
         (LLAMA3, '{"type": "function", "name": "g", "parameters": {}}', "", [G_CALL]),
@@ -95,6 +101,35 @@ def test_a_scanner_stops_at_the_first_marker_to_end_and_holds_back_no_more_than_
 def test_j3_calls_are_the_same_wherever_the_text_is_cut(format, text, content, calls):
     for pieces in cuts(text):
         assert parse_calls(format, pieces) == (content, calls, bool(calls)), pieces
+
+
+@pytest.mark.parametrize("format", TOOL_FORMATS)
+def test_spelled_calls_read_back_and_spoiled_ones_parse_one_way(format):
+    generator = random.Random(2)
+    words = [*format.tokens, *'{}[]",;:<>\\ \nx🦜', "<function=f>", "</function>", " " * 300]
+
+    def noise():
+        return "".join(generator.choices(words, k=generator.randint(0, 3)))
+
+    for _ in range(100):
+        functions = [{"name": name, "arguments": {"a": [noise(), {noise(): 1}]}} for name in "fg"]
+        text = spell_calls(functions, format)
+        content, calls, called = parse_calls(format, [text])
+        assert (content, called) == ("", True), text
+        assert [{"name": name, "arguments": json.loads(a)} for name, a in calls] == functions
+        at = generator.randrange(len(text))
+        text = text[:at] + noise() + text[at + generator.randrange(9) :]
+        content, calls, _ = whole = parse_calls(format, [text])
+        assert parse_calls(format, list(text)) == whole, text
+        assert calls or content == text
+
+
+def test_markers_inside_markers_are_not_read_once_for_each(monkeypatch):
+    text, read = '[TOOL_CALLS]{"a": [' * 300 + "<", []
+    follow = ToolCallParser._follow
+    monkeypatch.setattr(ToolCallParser, "_follow", lambda *a: (read.append(1), follow(*a)))
+    assert parse_calls(MISTRAL, [text]) == (text, [], False)
+    assert len(read) < 20
 
 
 def test_arguments_that_never_close_are_not_a_whole_call():
@@ -134,6 +169,8 @@ def test_jumbled_markup_parses_one_way_and_loses_nothing_but_calls(format):
         (False, "<think>never ends </thi", "never ends </thi", ""),
         (False, "\n<b>No</b> <think>x</think>", "", "\n<b>No</b> <think>x</think>"),
         (False, "<thi", "", "<thi"),
+        (False, " \n<think>a</think>b", "a", "b"),
+        (False, " \n< think>", "", " \n< think>"),
     ],
 )
 def test_j5_reasoning_is_the_same_wherever_the_text_is_cut(opened, text, reasoning, answer):

@@ -32,6 +32,13 @@ def test_unusable_patterns_are_refused(pattern):
         PatternScanner([], [pattern])
 
 
+@pytest.mark.parametrize("pattern", ["a(?R)", "x((?1)b)", "x(?P<n>(?&n))"])
+def test_recursion_is_refused_before_it_runs(pattern):
+    with pytest.raises(InvalidRequestError, match="recursive"):
+        PatternScanner([], [pattern])
+    assert PatternScanner([], [r"\(?1"]).feed("a(1") == "a"
+
+
 def test_endless_backtracking_is_cut_off():
     with pytest.raises(InvalidRequestError, match="too long"):
         PatternScanner([], [r"(a|aa|a\B)+\1$"]).feed("a" * 200 + "b")

@@ -2,20 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
-from msgspec import Struct
+from llguidance import regex_to_lark
+from msgspec import Meta, Struct
 
 from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import StructuredOutputsParams
+from headrace.text.grammar_trial import trial
 from headrace.text.parameter_grammar import SHARED_RULES, parameter_rules
 from headrace.text.schema import schema_text
-from headrace.text.tools import Function, ToolFormat, Toolset
+from headrace.text.tools import MAX_TOOLS, Function, ToolFormat, Toolset
 
 MAX_GRAMMAR_CHARS = 1 << 20
 
@@ -31,8 +31,8 @@ class _Structure(Struct):
 
 
 class _StructuralTag(Struct):
-    structures: list[_Structure]
-    triggers: list[str]
+    structures: Annotated[list[_Structure], Meta(max_length=MAX_TOOLS)]
+    triggers: Annotated[list[str], Meta(max_length=MAX_TOOLS)]
 
 
 def build_grammar(
@@ -42,7 +42,7 @@ def build_grammar(
     added_tokens: Mapping[str, int],
 ) -> str | None:
     """The grammar that a reply must follow, or None if it is free."""
-    answer = None if constraint is None else _checked(_constraint(constraint, added_tokens), _PARAM)
+    answer = None if constraint is None else _answer(constraint, added_tokens)
     if tools is None or not (tools.required or answer or any(f.strict for f in tools.callable)):
         return answer
     calls = _checked(_tool_calls(tools, format, added_tokens, free_text=answer is None), "tools")
@@ -52,32 +52,26 @@ def build_grammar(
     return json.dumps({"grammars": [{"name": k, "lark_grammar": v} for k, v in parts.items()]})
 
 
+def _answer(constraint: StructuredOutputsParams, added_tokens: Mapping[str, int]) -> str:
+    lark = _checked(_constraint(constraint, added_tokens), _PARAM)
+    if re.search(r"^[^\S\n]*%llguidance\s*\{\s*[^\s}]", lark, re.MULTILINE):
+        raise InvalidRequestError("A grammar cannot set %llguidance options. Remove them.", _PARAM)
+    return lark
+
+
 def _constraint(constraint: StructuredOutputsParams, added_tokens: Mapping[str, int]) -> str:
     if constraint.regex is not None:
         pattern = _readable(constraint.regex, _PARAM)
         return f"start: /{regex_to_lark(pattern, use_ascii='d')}/" if pattern else 'start: ""'
     if constraint.choice is not None:
-        return "start: " + " | ".join(map(json.dumps, constraint.choice))
+        # As one lexeme, since the parser takes at most 2,000 alternatives.
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(json.dumps, constraint.choice))
     if constraint.grammar is not None:
-        return _lark(_readable(constraint.grammar, _PARAM))
+        return constraint.grammar.lstrip("\ufeff").replace("\r\n", "\n")
     if constraint.structural_tag is not None:
         return _structural_tag(constraint.structural_tag, added_tokens)
     schema = {"type": "object"} if constraint.json_object else constraint.json
     return f"start: %json {schema_text(schema, _PARAM)}"
-
-
-def _lark(grammar: str) -> str:
-    try:
-        lark = any_to_lark(grammar.lstrip("\ufeff").replace("\r\n", "\n"))
-    except Exception as error:  # the converter raises nothing narrower
-        raise InvalidRequestError(
-            f"The grammar is neither Lark, with a start rule, nor GBNF, with a root rule: "
-            f"{error!s:.500}",
-            _PARAM,
-        ) from None
-    if re.search(r"^\s*%llguidance\s*\{\s*[^\s}]", lark, re.MULTILINE):
-        raise InvalidRequestError("A grammar cannot set %llguidance options. Remove them.", _PARAM)
-    return lark
 
 
 def _tool_calls(
@@ -93,16 +87,22 @@ def _tool_calls(
         rules.append(r"PROSE: /\s*[^\s{](.|\n)*/")
     else:
         opening = _markup(format.before.removeprefix(format.marker), tokens)
-        rules = [f"start: TEXT | lead {opening} {calls}", _ANY_TEXT]
+        leads = f"lead {opening}" + " | inner_lead" * bool(format.inner_marker)
+        rules = [f"start: TEXT | ({leads}) {calls}", _ANY_TEXT]
         rules.append(_text_until("lead", format.marker, tokens))
+        if format.inner_marker:
+            rules.append(_text_until("inner_lead", format.inner_marker, tokens))
     rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(tools.callable))))
+    schemas = [_arguments(f, enforced=tools.required or bool(f.strict)) for f in tools.callable]
+    in_json = [f"%json {schema_text({'type': 'object'} | schema, 'tools')}" for schema in schemas]
+    if format.tagged:  # parameter_rules takes only sound schemas
+        _checked("start: " + " | ".join(in_json), "tools")
     length = 0
-    for i, function in enumerate(tools.callable):
+    for i, (function, schema, arguments) in enumerate(
+        zip(tools.callable, schemas, in_json, strict=True)
+    ):
         head, tail = format.call.replace("NAME", function.name), format.call_end
-        schema = _arguments(function, enforced=tools.required or bool(function.strict))
-        arguments = f"%json {schema_text({'type': 'object'} | schema, 'tools')}"
         if format.tagged:
-            _checked(f"start: {arguments}", "tools")
             arguments = f"tags_{i}"
             for rule in parameter_rules(arguments, schema):
                 rules.append(rule)
@@ -131,7 +131,7 @@ def _structural_tag(given: str | Mapping[str, Any], added_tokens: Mapping[str, i
             f'"end": ...}}], "triggers": [...]}}: {error}.',
             _PARAM,
         ) from None
-    distinct: Sequence[str] = sorted({*triggers})
+    distinct = sorted({*triggers})
     rules = [f"start: ({' | '.join(f'tag_{i}' for i in range(len(begins)))})* TEXT", _ANY_TEXT]
     rules += (_text_until(f"lead_{i}", text, added_tokens) for i, text in enumerate(distinct))
     for i, (structure, trigger) in enumerate(zip(tag.structures, triggers, strict=True)):
@@ -173,16 +173,18 @@ def _readable(source: str, param: str) -> str:
 
 
 def _checked(source: str, param: str) -> str:
-    if complaint := _complaint(_readable(source, param)):
+    """`source` as Lark that llguidance accepts."""
+    lark, complaint = _tried(_readable(source, param))
+    if complaint:
         raise InvalidRequestError(
             f"{param} cannot be enforced. Correct or remove the part named here: {complaint}", param
         )
-    return source
+    return lark
 
 
 @lru_cache(maxsize=64)
-def _complaint(source: str) -> str:
-    message = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(source))
+def _tried(source: str) -> tuple[str, str]:
+    lark, message = trial(source)
     # Lines that quote the grammar are left out: users did not write most of it.
     lines = (line for line in message.splitlines() if not re.match(r"\s*(\d+ \||\^+$)", line))
-    return " ".join(line.strip()[:300] for line in lines)[:1000]
+    return lark, " ".join(line.strip()[:300] for line in lines)[:1000]

@@ -33,14 +33,15 @@ def thinking_format(parser: str | None, template: str) -> ThinkingFormat | None:
 class ReasoningParser:
     """Thinking is a block at the very start of a reply, which the prompt may have opened."""
 
-    __slots__ = ("_end", "_held", "_start", "_state", "_trim_answer", "_trimming")
+    __slots__ = ("_end", "_held", "_spaces", "_start", "_state", "_trim_answer", "_trimming")
 
     def __init__(self, format: ThinkingFormat, opened: bool, trim_answer: bool) -> None:
         self._start = format.start
         self._end = TrimmingScanner([format.end])
         self._state: Literal["undecided", "thinking", "answer"]
         self._state = "thinking" if opened else "undecided"
-        self._held = ""
+        self._spaces: list[str] = []  # that the reply begins with, while it is undecided
+        self._held = ""  # what follows them
         self._trim_answer = trim_answer
         self._trimming = opened  # line breaks straight after a marker are markup
 
@@ -60,18 +61,22 @@ class ReasoningParser:
         return reasoning, self._trim(text)
 
     def flush(self) -> tuple[str, str]:
-        return (self._end.flush(), "") if self.thinking else ("", self._held)
+        return (self._end.flush(), "") if self.thinking else ("", self._release())
 
     def _decide(self, text: str) -> str:
-        text, self._held = self._held + text, ""
-        opening = text.lstrip()
-        if opening.startswith(self._start):
+        words = text if self._held else text.lstrip()
+        self._spaces.append(text.removesuffix(words))
+        self._held += words
+        if self._held.startswith(self._start):
             self._state, self._trimming = "thinking", True
-            return opening[len(self._start) :]
-        if self._start.startswith(opening):
-            self._held = text
+            return self._release().lstrip()[len(self._start) :]
+        if self._start.startswith(self._held):
             return ""
         self._state = "answer"
+        return self._release()
+
+    def _release(self) -> str:
+        text, self._spaces, self._held = "".join(self._spaces) + self._held, [], ""
         return text
 
     def _trim(self, text: str) -> str:

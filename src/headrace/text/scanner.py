@@ -10,11 +10,12 @@ if TYPE_CHECKING:
 class Scanner:
     """Passes text on until a marker is complete, holding back only what may be the start of one."""
 
-    __slots__ = ("_held", "_initials", "_markers", "found", "rest")
+    __slots__ = ("_held", "_initials", "_longest", "_markers", "found", "rest")
 
     def __init__(self, markers: Sequence[str]) -> None:
         self._markers = markers
         self._initials = frozenset(marker[0] for marker in markers)
+        self._longest = max(map(len, markers), default=0)
         self._held = ""
         self.found: str | None = None  # the marker that the last `feed` completed
         self.rest = ""  # what followed it
@@ -40,8 +41,8 @@ class Scanner:
         return held
 
     def _partial_start(self, window: str) -> int:
-        for start, char in enumerate(window):
-            if char in self._initials:
+        for start in range(max(len(window) - self._longest + 1, 0), len(window)):
+            if window[start] in self._initials:
                 tail = window[start:]
                 if any(marker.startswith(tail) and marker != tail for marker in self._markers):
                     return start

@@ -35,6 +35,8 @@ def _expansion(source: str) -> int:
     """A bound on how often compiling copies any part: each level of repeats is written out."""
     if re.search(r"\(\?[\w-]*x", source):
         raise ValueError("verbose patterns are not supported")
+    if re.search(r"(?<!\\)(\\\\)*\(\?(R|[+-]?\d|&|P[>&])", source):
+        raise ValueError("recursive patterns are not supported")
     repeats = [int(least or 1) + 1 for least in re.findall(r"\{(\d+)|\+", source)]
     return math.prod(sorted(repeats, reverse=True)[: source.count("(") + 1])
 

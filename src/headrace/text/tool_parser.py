@@ -19,6 +19,8 @@ from headrace.text.tools import MISTRAL, ToolFormat
 T = TypeVar("T")
 # Is sent characters. It starts on its own first character, and returns on its last.
 Reader = Generator[None, str, T]
+# Only the end of what proved to be no call is searched for another, which keeps the time linear.
+_RESCANNED_CHARS = 256
 
 
 class ToolCallDelta(Struct):
@@ -45,7 +47,7 @@ class ToolCallParser:
         """`schemas` has each tool's parameters, under its name."""
         self._format, self._schemas, self._parallel = format, schemas, parallel
         self._is_mistral = format.marker == MISTRAL.marker
-        self._scanner = TrimmingScanner([format.marker])
+        self._scanner = TrimmingScanner([*filter(None, (format.marker, format.inner_marker))])
         self._reader: Reader[None] | None = None
         self._char = ""  # the character being looked at
         self._marker = ""  # the marker being followed, until it leads to a call
@@ -78,8 +80,8 @@ class ToolCallParser:
                 text = self._scanner.rest
                 self._follow(self._scanner.flush() + self._scanner.found)
             else:
-                text = self._send(self._reader, text)
-                content += self._marker if self._reader is None else ""
+                refused, text = self._send(self._reader, text)
+                content += refused
         return content
 
     def take(self) -> list[ToolCallDelta]:
@@ -98,26 +100,30 @@ class ToolCallParser:
 
     def _follow(self, marker: str) -> None:
         self._marker, self._unclaimed = marker, []
-        self._reader = self._read_calls()
+        inner = self._format.inner_marker
+        self._reader = (
+            self._read_inner() if inner and marker.endswith(inner) else self._read_calls()
+        )
         next(self._reader)
 
-    def _send(self, reader: Reader[None], text: str) -> str:
-        """Give `text` to the reader. If that ends, return what is left to scan as content."""
+    def _send(self, reader: Reader[None], text: str) -> tuple[str, str]:
+        """Give `text` to the reader. If that ends, return content, and what is left to scan."""
         for at, char in enumerate(text):
             self._unclaimed.append(char)
             try:
                 reader.send(char)
             except (_NoCall, StopIteration):
                 self._reader = None
-                return "".join(self._unclaimed) + text[at + 1 :]
+                read, kept = "".join(self._unclaimed), _RESCANNED_CHARS
+                return self._marker + read[:-kept], read[-kept:] + text[at + 1 :]
             if self.done:
                 break
-        return ""
+        return "", ""
 
     def _read_calls(self) -> Reader[None]:
         yield from self._next_word()
         if self._format.tagged and self._char == "<":
-            yield from self._read_tagged_calls()
+            yield from self._read_tagged_calls((yield from self._read_tag()))
             return
         if self._char == "[":
             yield from self._next_word()
@@ -138,10 +144,16 @@ class ToolCallParser:
             self._expect(char)
         self._unclaimed.clear()
 
-    def _read_tagged_calls(self) -> Reader[None]:
+    def _read_inner(self) -> Reader[None]:
+        """With no `<tool_call>`, only a tool's name tells a call from prose."""
+        tag = yield from self._finish_tag(self._format.inner_marker)
+        if _tag_name(tag) not in self._schemas:
+            raise _NoCall
+        yield from self._read_tagged_calls(tag)
+
+    def _read_tagged_calls(self, tag: str) -> Reader[None]:
         """`<function=NAME>`, its parameters and `</function>`, up to the closing tag."""
-        tag = yield from self._read_tag()
-        while tag.startswith("<function="):
+        while tag.startswith(self._format.inner_marker):
             self._announce(name := _tag_name(tag))
             try:
                 tag = yield from self._read_parameters(self._schemas.get(name) or {})
@@ -201,8 +213,10 @@ class ToolCallParser:
 
     def _read_tag(self) -> Reader[str]:
         self._expect("<")
-        tag = "<"
-        while self._char != ">":
+        return (yield from self._finish_tag("<"))
+
+    def _finish_tag(self, tag: str) -> Reader[str]:
+        while not tag.endswith(">"):
             self._char = yield
             tag += self._char
             if self._char in "<\n" or len(tag) > 256:
@@ -239,6 +253,8 @@ class ToolCallParser:
         self._expect("{")
         while self._char != "}":
             yield from self._next_word()
+            if self._char == "{" and self._marker:  # Qwen2.5's first template teaches `{{`
+                yield from self._next_word()
             key = yield from self._read_string()
             yield from self._next_word()
             self._expect(":")
@@ -247,7 +263,7 @@ class ToolCallParser:
                 self._announce((yield from self._read_string()))
                 self._add_arguments("".join(early))
                 self._whole_calls += has_arguments
-            elif key in ("arguments", "parameters") and self._char in '{"' and not has_arguments:
+            elif key in ("arguments", "parameters") and self._char in '{["' and not has_arguments:
                 yield from self._read_value(self._add_arguments if self._in_call else early.append)
                 has_arguments = True
                 self._whole_calls += self._in_call
@@ -267,7 +283,7 @@ class ToolCallParser:
 
     def _read_value(self, write: Callable[[str], None]) -> Reader[None]:
         if self._char == '"':  # some models quote their arguments
-            write((yield from self._read_string()))
+            write((yield from self._read_string()) or "{}")
         elif self._char in "{[":
             yield from self._read_container(write)
 
@@ -277,6 +293,7 @@ class ToolCallParser:
             char = self._char
             if quoted:
                 quoted, escaped = escaped or char != '"', not escaped and char == "\\"
+                char = to_json(char)[1:-1] if char < " " else char  # models write raw line breaks
             elif char == "<":  # the closing tag, too early
                 raise _NoCall
             else:
@@ -289,14 +306,15 @@ class ToolCallParser:
 
     def _read_string(self) -> Reader[str]:
         self._expect('"')
-        text, escaped = "", False
+        chars, escaped = ['"'], False
         while True:
             self._char = char = yield
+            chars.append(char)
             if char == '"' and not escaped:
                 break
-            text, escaped = text + char, not escaped and char == "\\"
+            escaped = not escaped and char == "\\"
         try:
-            return str(json.loads(f'"{text}"', strict=False)).encode(errors="replace").decode()
+            return str(json.loads("".join(chars), strict=False)).encode(errors="replace").decode()
         except ValueError:
             raise _NoCall from None
 

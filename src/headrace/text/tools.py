@@ -26,6 +26,7 @@ class ToolFormat(NamedTuple):
     tokens: tuple[str, ...]  # markup that may be single tokens
     bare: bool = False  # a reply may open with a call and no marker
     tagged: bool = False  # arguments are `<parameter=KEY>` tags, not JSON
+    inner_marker: str = ""  # ends `before`, and announces a call whose marker was left out
 
     @property
     def closing(self) -> str:
@@ -64,7 +65,14 @@ MISTRAL = ToolFormat(
 MISTRAL_ARGS = MISTRAL._replace(
     before="[TOOL_CALLS]", call="NAME[ARGS]", call_end="", between="[TOOL_CALLS]", after=""
 )
-FUNCTION_TAGS = HERMES._replace(call="<function=NAME>\n", call_end="</function>", tagged=True)
+FUNCTION_TAGS = HERMES._replace(
+    before=HERMES.before + "<function=",
+    call="NAME>\n",
+    call_end="</function>",
+    between=HERMES.between + "<function=",
+    tagged=True,
+    inner_marker="<function=",
+)
 PHI4 = HERMES._replace(
     marker="<|tool_call|>",
     before="<|tool_call|>[",
@@ -115,7 +123,7 @@ class _Tool(Struct):
 
 
 class Toolset(Struct, frozen=True):
-    definitions: list[dict[str, Any]]  # as the user wrote them, for the template
+    definitions: list[dict[str, Any]]  # for the template
     callable: list[Function]
     required: bool
     parallel: bool
@@ -134,6 +142,9 @@ def read_tools(
             "tools",
         ) from None
     functions = {tool.function.name: tool.function for tool in listed}
+    for definition in definitions:  # some templates fail on a tool with no parameters
+        if definition["function"].get("parameters") is None:
+            definition["function"]["parameters"] = {"type": "object", "properties": {}}
     if len(functions) < len(listed):
         raise InvalidRequestError("Two tools have the same name. Rename one.", "tools")
     if choice is None or choice in ("auto", "none"):
