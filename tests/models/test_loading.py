@@ -13,7 +13,7 @@ from headrace.backends import host
 from headrace.contract.settings import parse_settings
 from headrace.models.checkpoint import open_checkpoint
 from tests.support.engines import local_engine
-from tests.support.models import GPT2, edit_json, our_logits, random_ids
+from tests.support.models import GPT2, LFS_POINTER, edit_json, our_logits, random_ids
 
 
 @pytest.fixture
@@ -39,6 +39,7 @@ def edit_tensors(folder, change):
         ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "mish"}, "'mish'"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"rms_norm_eps": float("inf")}, "rms_norm_eps"),
         ({"vocab_size": ...}, "vocab_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "multiples of num_key_value_heads"),
@@ -76,6 +77,17 @@ def test_truncated_file(folder, file, kept):
         local_engine(folder)
 
 
+@pytest.mark.parametrize("file", ["model.safetensors", "config.json", "generation_config.json"])
+def test_pointers_and_broken_links_are_named(folder, file):
+    (folder / file).write_text(LFS_POINTER)
+    with pytest.raises(ModelError, match=f"/{file} is a Git LFS pointer.*git lfs pull"):
+        local_engine(folder)
+    (folder / file).unlink()
+    (folder / file).symlink_to("../blobs/1f")
+    with pytest.raises(ModelError, match=f"/{file} is a link"):
+        local_engine(folder)
+
+
 def test_missing_files(folder):
     (folder / "model.safetensors").unlink()
     with pytest.raises(ModelError, match="no weights"):
@@ -96,7 +108,7 @@ def test_pytorch_file_says_what_to_install(folder, monkeypatch):
     with pytest.raises(ModelError, match="truncated or damaged"):
         local_engine(folder)
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ModelError, match="pip install torch"):
+    with pytest.raises(ModelError, match=r"pip install .*torch"):
         local_engine(folder)
 
 

@@ -80,7 +80,7 @@ def test_parts_of_fused_experts(tmp_path, block, dtype):
     values = torch.randn(3, 40, 30, generator=torch.Generator().manual_seed(0))
     codes, scales, meant = quantize(values, block, dtype)
     save_file({"up": codes, "up_scale_inv": scales}, tmp_path / "model.safetensors")
-    source = Source(str(tmp_path), first="model.safetensors")
+    source = Source(str(tmp_path))
     experts = open_tensors(source, Scheme(((16, 8),))).get_each("up", 3, 40, 30)
     np.testing.assert_array_equal(experts[1].read(), meant[1])
     np.testing.assert_array_equal(experts[2].rows(13, 35).read(), meant[2, 13:35])

@@ -9,6 +9,7 @@ import numpy as np
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GPT2 = "openai-community/gpt2"
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 269060552\n"
 PROSE = topics["types"]
 
 # No size is a multiple of a vector, and heads are wider than hidden_size / heads.

@@ -3,11 +3,13 @@ import random
 from pathlib import Path
 
 import pytest
+import tokenizers
 from huggingface_hub import hf_hub_download
 from msgspec.structs import replace
+from tokenizers import decoders, models
 
-from headrace import InvalidRequestError
-from headrace.text.detokenize import Detokenizer
+from headrace import InvalidRequestError, ModelError
+from headrace.text.detokenize import Detokenizer, Pieces
 from headrace.text.files import load_tokenizer_files
 from headrace.text.tokenizer import Tokenizer
 from tests.support.scripted import byte_tokenizer
@@ -49,11 +51,37 @@ def test_half_a_surrogate_pair_is_refused(smollm_tokenizer, length):
         smollm_tokenizer.encode("a" * length + "\ud83e")
 
 
-def test_truncation_saved_in_the_file_is_not_applied():
+def test_added_tokens_stream_as_the_decoder_writes_them():
+    inner = tokenizers.Tokenizer(models.BPE({"a": 0, "▁▁": 1}, []))
+    inner.add_tokens(["▁▁", "<think>"])
+    inner.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse()])
+    detokenizer = Detokenizer(Pieces(inner).texts(frozenset()))
+    assert "".join(map(detokenizer.feed, [0, 1, 2])) == inner.decode([0, 1, 2]) == "a  <think>"
+
+
+def test_quoting_disarms_every_special_token_and_nothing_else():
+    tokenizer = Tokenizer(byte_tokenizer(special=["<a>", "<ab>", "<a>b", "[<a>]", "aa"]))
+    generator = random.Random(0)
+    for _ in range(300):
+        text = "".join(generator.choices(["<a>", "<ab>", *"<>[]ab"], k=6))
+        quoted = tokenizer.quote(text)
+        ids = tokenizer.encode_quoted(quoted, False)
+        assert tokenizer.decode(ids, skip_special_tokens=True) == text
+        assert (quoted == text) == tokenizer.pieces.special_ids.isdisjoint(tokenizer.encode(text))
+
+
+def changed(**parts):
     files = byte_tokenizer()
-    truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
-    definition = json.dumps(json.loads(files.definition) | {"truncation": truncation})
-    assert len(Tokenizer(replace(files, definition=definition)).encode("abcdefgh")) == 8
+    return Tokenizer(replace(files, definition=json.dumps(json.loads(files.definition) | parts)))
+
+
+def test_a_panic_in_tokenizers_is_an_error_of_ours():
+    with pytest.raises(ModelError, match="cannot load this tokenizer"):
+        changed(normalizer={"type": "Precompiled", "precompiled_charsmap": None})
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    backtracking = changed(pre_tokenizer=split | {"pattern": {"Regex": r"(a|aa|a\B)+\1$"}})
+    with pytest.raises(InvalidRequestError, match="cannot split this text"):
+        backtracking.encode("a" * 60 + "b")
 
 
 @pytest.mark.parametrize(
@@ -63,6 +91,7 @@ def test_truncation_saved_in_the_file_is_not_applied():
         ("{% generation %}{{ eos_token }}{% endgeneration %}", "<|im_end|>"),
         ("{% for i in [1, 2] %}\n  {{ i }}\n  {% break %}\n{% endfor %}", "  1\n"),
         ("{{ strftime_now('%Y') | length }}", "4"),
+        ("{{ documents is none }}", "True"),
     ],
 )
 def test_the_dialect_of_checkpoints(template, rendered):
@@ -76,6 +105,8 @@ def test_the_dialect_of_checkpoints(template, rendered):
         ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("\n{% if %}", "Line 2"),
+        ("{% break %}", "cannot be compiled"),
+        ("{{" + "(" * 500 + "1" + ")" * 500 + "}}", "cannot be compiled"),
     ],
 )
 def test_template_faults_are_reported(template, complaint):

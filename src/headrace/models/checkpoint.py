@@ -14,9 +14,9 @@ from headrace.models.config import parse, text_config
 from headrace.models.decoder import Decoder
 from headrace.models.families import find_family
 from headrace.models.fp8 import read_scheme
-from headrace.models.hub import Source
+from headrace.models.hub import Source, fetch_tokenizer
 from headrace.models.tensors import RandomTensors, open_tensors
-from headrace.text.files import eos_token_id, load_tokenizer_files
+from headrace.text.files import eos_token_id
 
 _GENERATION = "generation_config.json"
 
@@ -70,12 +70,8 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
 
 
 def _tokenizer(source: Source, settings: EngineSettings) -> TokenizerFiles:
-    if settings.tokenizer not in (None, settings.model):
-        source = Source(str(settings.tokenizer), first="tokenizer_config.json")
-    if not source.find("tokenizer.json"):
-        source.fetch(("vocab.json", "merges.txt", "added_tokens.json"))
-    files = ("tokenizer_config.json", "special_tokens_map.json", "*chat_template*")
-    return load_tokenizer_files(source.fetch(files), settings.chat_template)
+    own = settings.tokenizer in (None, settings.model)
+    return fetch_tokenizer(source if own else str(settings.tokenizer), settings.chat_template)
 
 
 def _generation_defaults(own: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:

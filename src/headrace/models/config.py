@@ -11,7 +11,7 @@ from headrace.contract.errors import ModelError
 T = TypeVar("T")
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 Count = Annotated[int, Meta(ge=1, le=1024)]  # of layers, experts and the like
-Positive = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]  # Python's JSON reader accepts Infinity
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

@@ -1,5 +1,6 @@
 """A checkpoint's tensors, by name. None is read until a backend converts it."""
 
+import glob
 import json
 import zlib
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from safetensors import SafetensorError, safe_open
 
 from headrace.backends.ops import Weight
 from headrace.contract.errors import ModelError
-from headrace.contract.jsonfile import read_json
+from headrace.contract.extras import install_command
+from headrace.contract.jsonfile import read_json, unreadable
 from headrace.models import fp8
 from headrace.models.hub import Source
 
@@ -115,7 +117,7 @@ def open_tensors(source: Source, scheme: fp8.Scheme | None = None) -> Tensors:
             return Tensors(list_file(path), scheme)
         if index := source.find(f"{whole}.index.json"):
             stored: dict[str, Stored] = {}
-            source.fetch(shards := _shards(index))
+            source.fetch(map(glob.escape, shards := _shards(index)))
             for shard in shards:
                 stored |= list_file(source.require(shard))
             return Tensors(stored, scheme)
@@ -132,10 +134,6 @@ def _shards(index: Path) -> list[str]:
     ):
         raise ModelError(f"{index} needs a weight_map of plain file names. Download it again.")
     return sorted(set(shards.values()))
-
-
-def _damaged(path: Path, error: Exception) -> ModelError:
-    return ModelError(f"{path} is truncated or damaged ({error}). Download it again.")
 
 
 def _list_safetensors(path: Path) -> dict[str, Stored]:
@@ -155,13 +153,13 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
             dtype, offset = _NUMPY_TYPES[entry["dtype"]], start + entry["data_offsets"][0]
             return np.array(np.memmap(path, dtype, "r", offset, tuple(entry["shape"]))[index])
         except (SafetensorError, OSError, ValueError) as error:
-            raise _damaged(path, error) from None
+            raise unreadable(path, error) from None
 
     try:
         # pread, because mapped pages would count as the process's memory beside our copy.
         file: Any = safe_open(path, "numpy", backend="pread")
     except (SafetensorError, OSError) as error:
-        raise _damaged(path, error) from None
+        raise unreadable(path, error) from None
     views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     return {
         name: Stored(view.get_dtype(), tuple(view.get_shape()), partial(read, name))
@@ -176,8 +174,8 @@ def _list_torch(path: Path) -> dict[str, Stored]:
         import torch
     except ImportError:
         raise ModelError(
-            f"{path.name} is a PyTorch file, and reading it needs PyTorch. Run `pip install "
-            "torch`, or use a checkpoint in safetensors."
+            f"{path.name} is a PyTorch file, and reading it needs PyTorch. Run "
+            f"`{install_command('torch')}`, or use a checkpoint in safetensors."
         ) from None
 
     def read(tensor: Any, *index: int | slice) -> Any:
@@ -193,4 +191,4 @@ def _list_torch(path: Path) -> dict[str, Stored]:
             for name, tensor in state.items()
         }
     except Exception as error:  # torch.load has no error type of its own
-        raise _damaged(path, error) from None
+        raise unreadable(path, error) from None

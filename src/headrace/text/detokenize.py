@@ -18,14 +18,18 @@ class Pieces(dict[int, bytes]):
     """The bytes that each token adds when it follows other text, worked out on first use."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
-        added = tokenizer.get_added_tokens_decoder()
-        super().__init__((id, token.content.encode()) for id, token in added.items())
-        self.special_ids = frozenset(id for id, token in added.items() if token.special)
+        self._added = tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
         self._tokenizer = tokenizer
         self._texts: dict[frozenset[int], Texts] = {}
 
     def __missing__(self, token_id: int) -> bytes:
-        piece = self[token_id] = self._spell(self._tokenizer.id_to_token(token_id))
+        added = self._added.get(token_id)
+        # Other added tokens need the decoder too: a run of spaces may be written with U+2581.
+        if added is not None and (added.special or self._is_byte_level):
+            piece = self[token_id] = str(added.content).encode()
+        else:
+            piece = self[token_id] = self._spell(self._tokenizer.id_to_token(token_id))
         return piece
 
     def texts(self, hidden_ids: frozenset[int]) -> "Texts":

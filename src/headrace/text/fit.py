@@ -47,7 +47,7 @@ def fit(
         else:
             first = first | {"content": _joined([first["content"], _guide(definitions, format)])}
         messages = [first, *rest]
-    return _merge_recast(_place_system(messages, template))
+    return _merge_turns(_place_system(messages, template), template)
 
 
 def _guide(definitions: list[dict[str, Any]], format: ToolFormat) -> str:
@@ -128,7 +128,7 @@ def _place_system(messages: Messages, template: ChatTemplate) -> Messages:
     if roles[0] != "system":
         return messages
     first, *rest = messages
-    if not template.shows("system", "user"):
+    if not template.shows("system", "user") or not (rest or template.shows("system")):
         return [_recast_system(first), *rest]
     # Some put it in the user's last turn, and only if that turn ends the conversation.
     users = [i for i, message in enumerate(rest) if message["role"] in ("user", _RECAST)]
@@ -141,12 +141,13 @@ def _recast_system(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"role": _RECAST} if message["role"] == "system" else message
 
 
-def _merge_recast(messages: Messages) -> Messages:
+def _merge_turns(messages: Messages, template: ChatTemplate) -> Messages:
     """Many templates insist that the user and the assistant take turns."""
     merged: Messages = []
     for _, group in groupby(messages, lambda message: message["role"] in ("user", _RECAST)):
         run = [*group]
-        if any(message["role"] == _RECAST for message in run):
+        roles = [message["role"] for message in run]
+        if _RECAST in roles or (roles[:2] == ["user"] * 2 and not template.shows("user", "user")):
             run = [{"role": "user", "content": _joined([m["content"] for m in run])}]
         merged += run
     return merged

@@ -46,7 +46,7 @@ def _read(given: Any, where: str, template: ChatTemplate) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None}
     role = message.get("role")
     # Many templates skip a message whose role they do not know.
-    if not isinstance(role, str) or not (role in _ROLES or role in template.quoted_words):
+    if not isinstance(role, str) or not (role in _ROLES or _is_own(role, template)):
         _refuse(where, f"has the role {role!r:.40}. Use one of {', '.join(_ROLES)}")
     if role == "developer" and role not in template.quoted_words:
         message["role"] = "system"
@@ -62,6 +62,13 @@ def _read(given: Any, where: str, template: ChatTemplate) -> dict[str, Any]:
             _refuse(f"{where}.tool_calls", "must be a list")
         message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls") for call in calls]
     return message
+
+
+def _is_own(role: str, template: ChatTemplate) -> bool:
+    """The template names this role and writes its messages, as Llama's does `ipython`."""
+    return role in template.quoted_words and (
+        template.shows("user", "assistant", role) or template.shows(role, "user")
+    )
 
 
 def _text(content: Any, where: str) -> str:

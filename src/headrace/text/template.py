@@ -32,6 +32,12 @@ class ChatTemplate:
                 "Repair it, or give another chat_template.",
                 "chat_template",
             ) from None
+        except (SyntaxError, RecursionError) as error:  # in the Python that Jinja makes of it
+            raise InvalidRequestError(
+                f"The chat template cannot be compiled: {error}. Repair it, or give another "
+                "chat_template.",
+                "chat_template",
+            ) from None
 
     @cached_property
     def variables(self) -> frozenset[str]:
@@ -97,7 +103,7 @@ class ChatTemplate:
             messages = [*messages[:-1], _with_end_mark(messages[-1])]
         own = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            text = self._compiled.render({**variables, **own})
+            text = self._compiled.render({"documents": None, **variables, **own})
         except Exception as error:  # a template is a program, and can fail like any other
             raise InvalidRequestError(
                 f"The chat template refused these messages: {error}", "messages"

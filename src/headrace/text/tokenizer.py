@@ -2,8 +2,9 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
@@ -29,10 +30,13 @@ class Tokenizer:
     def __init__(self, files: TokenizerFiles) -> None:
         try:
             self._inner = tokenizers.Tokenizer.from_str(files.definition)
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise ModelError(f"The tokenizer is damaged ({error}). Fetch it again.") from None
-        self._inner.no_truncation()
-        self._inner.no_padding()
+        except BaseException as error:
+            if not _is_failure(error):
+                raise
+            raise ModelError(
+                f"tokenizers {tokenizers.__version__} cannot load this tokenizer ({error}). "
+                "Download it again, or upgrade tokenizers."
+            ) from None
         self._templates = files.chat_templates
         self._response_template = files.config.get("response_template")
         self._markup_ids: dict[tuple[str, ...], frozenset[int]] = {}
@@ -65,6 +69,12 @@ class Tokenizer:
                 "The text holds half of a surrogate pair, or bytes that are not UTF-8. "
                 "Send it as valid Unicode.",
                 "prompt",
+            ) from None
+        except BaseException as error:  # millions of spaces are too much for some patterns
+            if not _is_failure(error):
+                raise
+            raise InvalidRequestError(
+                f"The tokenizer cannot split this text ({error}). Shorten or change it.", "prompt"
             ) from None
         ids: list[int] = encoding.ids
         return ids
@@ -135,7 +145,7 @@ class Tokenizer:
 
     def quote(self, text: str) -> str:
         """Mark the special tokens in `text`, so that `encode_quoted` spells them out as text."""
-        return self._special_pattern.sub(lambda found: found[0][0] + _SEAM + found[0][1:], text)
+        return self._special_pattern.sub(lambda found: found[0] + _SEAM, text)
 
     def unquote(self, text: str) -> str:
         return text.replace(_SEAM, "")
@@ -158,5 +168,25 @@ class Tokenizer:
 
     @cached_property
     def _special_pattern(self) -> re.Pattern[str]:
+        """Matches the first character of each special token, even of one inside another."""
         special = [text for text, id in self.added_tokens.items() if id in self.pieces.special_ids]
-        return re.compile("|".join(re.escape(text) for text in special if len(text) > 1) or "(?!)")
+        branches = _by_initial(text for text in special if len(text) > 1)
+        return re.compile("|".join(f"{first}(?={rest})" for first, rest in branches) or "(?!)")
+
+
+def _by_initial(words: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Patterns for each first character and for what may follow it.
+
+    Sharing prefixes keeps a search from trying every one of thousands of words at each "<".
+    """
+    for initial, group in groupby(sorted(words), lambda word: word[0]):
+        rests = [word[1:] for word in group]
+        if len(rests) == 1 or not rests[0]:
+            yield re.escape(initial), re.escape(rests[0])
+        else:
+            yield re.escape(initial), f"(?:{'|'.join(map(''.join, _by_initial(rests)))})"
+
+
+def _is_failure(error: BaseException) -> bool:
+    """tokenizers raises plain Exceptions, and its panics are of a class that cannot be imported."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
