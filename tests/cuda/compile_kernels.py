@@ -17,12 +17,13 @@ from triton.backends.compiler import GPUTarget
 
 from headrace.backends.backend import Capacity
 from headrace.backends.cuda import program
-from headrace.backends.cuda.backend import Recording
 from headrace.backends.cuda.device import Device
+from headrace.backends.cuda.recording import Recording
 from headrace.contract.settings import parse_settings
 from headrace.models.checkpoint import open_checkpoint
 
-SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+SHARED_BYTES |= {100: 227 << 10, 120: 99 << 10}
 
 
 class AbsentDriver:
@@ -39,9 +40,11 @@ def describe(launch, device):
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    ptx = compiled.asm["ptx"]
+    ptx, ttir = compiled.asm["ptx"], compiled.asm["ttir"]
+    starts = re.findall(r"tt\.dot %\S+, %\S+, (%\w+)", ttir)
     return {
         "kernel": compiled.name,
+        "grid": launch.grid,
         "tile": [launch.options[key] for key in ("BM", "BN", "BK") if key in launch.options],
         "shared": compiled.metadata.shared,
         "fits": compiled.metadata.shared <= device.shared_bytes,
@@ -51,6 +54,7 @@ def describe(launch, device):
         "mma": "mma.sync" in ptx,
         "fp8": "e4m3" in ptx,
         "pipelined": "cp.async" in ptx,
+        "starts_from_bias": any(f"{start} = tt.broadcast" in ttir for start in starts),
         "waits": "griddepcontrol.wait" in ptx,
     }
 
@@ -72,7 +76,10 @@ def main():
     capacity = Capacity(1024, 8192, 256, decoder.context, slots=4)
     recording = Recording(device, torch.bfloat16, args.fp8, decoder.forward, capacity)
     buckets = [b for b in recording.step.buckets() if not args.tokens or b.tokens in args.tokens]
-    passes = [*program.expand(recording.ops, buckets).values(), recording.sampler.launches()]
+    passes = [
+        *program.expand(device, recording.ops, buckets).values(),
+        recording.sampler.launches(),
+    ]
     for launch in program.variants(passes):
         if not args.only or launch.kernel.__name__ in args.only:
             print(json.dumps(describe(launch, device)), flush=True)

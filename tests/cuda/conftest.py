@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.support.cuda import cuda_backend, need_triton
+from tests.support.cuda import DTYPE, cuda_backend, need_triton
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +11,6 @@ def _triton():
 
 
 @pytest.fixture
-def backend():
-    with contextlib.closing(cuda_backend()) as backend:
+def backend(request):
+    with contextlib.closing(cuda_backend(getattr(request, "param", DTYPE))) as backend:
         yield backend

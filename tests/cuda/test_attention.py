@@ -15,7 +15,9 @@ from tests.support.cuda import ON_GPU
 
 VOCAB = 50
 LAYERS = [Attention(4, 1, 16, 0.3, rope(8)), Attention(3, 1, 16, 0.3, window=400)]
+TOLERANCES = [("float16", 2e-3)]
 if ON_GPU:
+    TOLERANCES += [("bfloat16", 3e-2)]
     LAYERS += [Attention(32, 8, 128, 0.09, rope(64)), Attention(8, 2, 256, 0.06, rope(32))]
 
 
@@ -50,7 +52,8 @@ def span(tokens, start, pages, outputs=None):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_split_context_equals_a_whole_one(backend, monkeypatch, layer):
+@pytest.mark.parametrize(("backend", "tolerance"), TOLERANCES, indirect=["backend"])
+def test_a_split_context_equals_a_whole_one(backend, monkeypatch, layer, tolerance):
     from headrace.backends.cuda import jobs
 
     bench, tokens = (
@@ -59,7 +62,7 @@ def test_a_split_context_equals_a_whole_one(backend, monkeypatch, layer):
     )
     prompt = bench.run([span(tokens, 0, range(41), range(638, 645))])
     exact = attend(bench.table[tokens], layer)[638:]
-    assert abs(prompt - exact).max() <= (3e-2 if ON_GPU else 2e-3) * abs(exact).max()
+    assert abs(prompt - exact).max() <= tolerance * abs(exact).max()
 
     behind = (639 - layer.window) // PAGE if layer.window else 0
     pages = [NO_PAGE] * behind + [*range(behind, 41)]
@@ -102,6 +105,24 @@ def test_a_prefix_read_once_equals_one_read_by_each(backend, monkeypatch, layer)
     once, once_and_split, each = bench.plans[-3:]
     assert once.wide[:, 1].tolist() == [8] and once.narrow[:, 5].sum() == 5
     assert len(once_and_split.wide) and len(once_and_split.folds) and not len(each.wide)
+
+
+def test_pages_past_the_range_of_an_int32_work(backend, monkeypatch):
+    monkeypatch.setattr("headrace.backends.cuda.copies._BATCH", 2)
+    layer, table = Attention(2, 1, 16, 0.3), random_rows(VOCAB, 64)
+    far = (1 << 32) // backend.page_bytes(layer)
+    backend.load(
+        lambda ops: ops.outputs(ops.attention(ops.embed(weight(table)), layer)),
+        Capacity(pages=far + 6, tokens=48, outputs=48, context=48),
+    )
+    results, written, moved = [], range(far, far + 3), range(far + 3, far + 6)
+    for pages in (range(3), written):
+        backend.forward([span(range(48), 0, pages)])
+        results.append(backend.logits())
+    np.testing.assert_array_equal(*results)
+    backend.write_pages(moved, backend.read_pages(written))
+    backend.forward([span(range(48), 47, moved)])
+    np.testing.assert_array_equal(backend.logits(), results[0][47:])
 
 
 def test_jobs_cover_each_visible_key_once_and_in_order():

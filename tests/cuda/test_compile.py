@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from benchmarks.gpu import MODELS
+from tests.support.models import TINY
 
 HYBRID = {"model_type": "qwen3_5_moe_text", "vocab_size": 248320, "hidden_size": 2048}
 HYBRID |= {"num_hidden_layers": 4, "num_attention_heads": 16, "num_key_value_heads": 2}
@@ -31,7 +32,7 @@ def compile_kernels(folder, capability, config, options):
 @pytest.mark.parametrize("capability", [90, 80])
 def test_a_dense_model_compiles_to_pipelined_tensor_core_code(tmp_path, capability):
     kernels = compile_kernels(tmp_path, capability, MODELS["qwen3-0.6b"], "--tokens 16 8192")
-    for kernel in kernels[1:]:  # the embedding waits like any other launch
+    for kernel in kernels:
         sampling = kernel["kernel"] in ("tally", "scan", "pick", "report")
         assert kernel["waits"] == (capability == 90 and not sampling), kernel
         # Attention's large tile spills a few addresses, outside its loop.
@@ -40,6 +41,19 @@ def test_a_dense_model_compiles_to_pipelined_tensor_core_code(tmp_path, capabili
             large = capability == 90 and max(kernel["tile"][:2]) >= 64
             assert kernel["pipelined"] and kernel["wgmma" if large else "mma"], kernel
     assert {"multiply", "attend", "fold", "pick"} <= {kernel["kernel"] for kernel in kernels}
+
+
+def test_a_bias_is_added_last_even_when_one_tile_spans_the_inputs(tmp_path):
+    config = TINY["gpt2"] | {"model_type": "gpt2"}
+    kernels = compile_kernels(tmp_path, 90, config, "--tokens 64 --only multiply")
+    assert any(kernel["tile"][2] > config["n_embd"] for kernel in kernels)
+    assert not any(kernel["starts_from_bias"] for kernel in kernels)
+
+
+def test_attention_and_fp8_fit_the_shared_memory_of_a_desktop_gpu(tmp_path):
+    options = "--fp8 --tokens 8192 --only attend multiply"
+    kernels = compile_kernels(tmp_path, 89, MODELS["llama-8b"], options)
+    assert any(kernel["fp8"] and kernel["mma"] for kernel in kernels)
 
 
 def test_experts_recurrence_and_fp8_compile(tmp_path):

@@ -15,6 +15,7 @@ from tests.support.cuda import CUDA, DTYPE, ON_GPU, gpu_only
 from tests.support.engines import local_engine, run
 from tests.support.models import (
     TINY,
+    decisive_ids,
     our_logits,
     random_ids,
     reference_logits,
@@ -32,7 +33,6 @@ TWO_LAYERS = {
         "layer_types": ["linear_attention", "full_attention"],
     },
 }
-MODEST = {"gpu_memory_utilization": 0.3} if ON_GPU else {}  # so that two engines fit
 
 
 def error(logits, exact):
@@ -57,8 +57,9 @@ def errors_of_ours_and_theirs(model, folder, ids, **arguments):
 @pytest.mark.parametrize(("family", "changes"), FAMILIES)
 def test_logits_are_as_close_as_those_of_transformers(tmp_path, family, changes):
     changes = changes | TWO_LAYERS.get(family, {})
-    ids = random_ids(140 if ON_GPU or family in ("mistral", "gemma3_text") else 20)
-    ours, theirs = errors_of_ours_and_theirs(tiny_model(family, **changes), tmp_path, ids)
+    model = tiny_model(family, **changes)
+    ids = decisive_ids(model, 140 if ON_GPU or family in ("mistral", "gemma3_text") else 20)
+    ours, theirs = errors_of_ours_and_theirs(model, tmp_path, ids)
     assert ours <= 1.1 * theirs
 
 
@@ -81,7 +82,7 @@ def test_fp8_stays_near_float32(tmp_path, family):
 
 
 LOADS = [("gemma3_text", None), ("qwen3_5_moe_text", None)]
-LOADS += [("llama", None), ("llama", "fp8"), ("qwen3_moe", "fp8")] * ON_GPU
+LOADS += [("llama", None), ("llama", "fp8"), ("qwen3_moe", "fp8"), ("gpt2", None)] * ON_GPU
 
 
 @pytest.mark.parametrize(("family", "quantization"), LOADS)
@@ -98,30 +99,51 @@ def test_any_load_and_settings_give_the_solo_answer(tmp_path, monkeypatch, famil
         sizes = {"max_num_seqs": 16, "max_num_batched_tokens": rng.choice([33, 100])}
         return same_answer.random_settings(rng) | sizes
 
-    if not ON_GPU:  # where a step takes a fifth of a second
+    if ON_GPU:  # so that several engines fit
+        monkeypatch.setattr("headrace.backends.cuda.device.Device.memory", lambda _: (2 << 30,) * 2)
+    else:  # a step takes a fifth of a second
         monkeypatch.setattr(same_answer, "random_request", short_request)
     seeds, count = (range(8), 12) if ON_GPU else ([3], 4)
     folder = save_tiny(tmp_path, family, **TWO_LAYERS.get(family, {}))
     seen = same_answer.check_same_answers(
-        folder, seeds, count, settings, **CUDA, **MODEST, quantization=quantization
+        folder, seeds, count, settings, **CUDA, quantization=quantization
     )
     assert seen["generated_tokens"] > 8
 
 
 @gpu_only
-@pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}, {"enforce_eager": True}])
-def test_a_real_shape_gives_the_solo_answer_in_a_crowd(tmp_path, options):
+@pytest.mark.parametrize("quantization", [None, "fp8"])
+def test_every_kernel_gives_the_same_answer_in_a_graph_and_outside(tmp_path, quantization):
+    """Small enough for compute-sanitizer."""
+    folder = save_tiny(tmp_path, "qwen3_5_moe_text", **TWO_LAYERS["qwen3_5_moe_text"])
+    sampling = Sampling(top_k=9, top_p=0.9, frequency_penalty=0.1)
+    requests = [Request(str(n), random_ids(n), 4, sampling, seed=n, logprobs=2) for n in (3, 450)]
+    options = CUDA | {"kv_cache_memory": "4MiB", "max_num_batched_tokens": 128}
+    answers = []
+    for eager in (False, True):
+        with local_engine(folder, **options, quantization=quantization, enforce_eager=eager) as one:
+            answers.append(run(one, *requests))
+    assert answers[0] == answers[1] and not any(answer.error for answer in answers[0])
+
+
+@gpu_only
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}])
+def test_a_real_shape_gives_the_solo_answer_in_a_crowd(tmp_path, name, options):
     """The crowd shares a prefix and fills the large tiles. Alone, the context is split."""
-    (tmp_path / "config.json").write_text(json.dumps(MODELS["qwen3-0.6b"]))
+    (tmp_path / "config.json").write_text(json.dumps(MODELS[name] | {"num_hidden_layers": 4}))
     stem, sampling = random_ids(2000), Sampling(0.8, top_p=0.9, frequency_penalty=0.1)
     requests = [
         Request(str(i), stem + random_ids(i + 1, i), 40, sampling, seed=i, logprobs=2)
         for i in range(200)
     ]
-    with local_engine(tmp_path, load_format="dummy", **CUDA, **MODEST, **options) as engine:
-        assert engine._stepper.backend.disagreeing_buckets() == []
+    options = options | CUDA | {"load_format": "dummy", "kv_cache_memory": "1GiB"}
+    with local_engine(tmp_path, **options) as engine:
+        backend = engine._stepper.backend
+        assert backend.disagreeing_buckets() == []
         torch.cuda.reset_peak_memory_stats()
         loaded, crowd = torch.cuda.memory_allocated(), run(engine, *requests)
+        backend.write_pages(range(300), backend.read_pages(range(300)))
         assert torch.cuda.max_memory_allocated() == loaded
         assert all(len(answer.tokens) == 40 for answer in crowd)
         for i in (0, 77, 199):

@@ -12,6 +12,7 @@ from headrace.backends.ops import Linear, Norm
 from headrace.contract.errors import ModelError
 from tests.backends.test_ops import apply, normed, random, weight
 from tests.support.cuda import ON_GPU, cuda_backend
+from tests.support.models import TINY
 
 # Rows, inputs and outputs, which leave part of a tile over in each direction.
 SHAPES = [(130, 272, 264), (130, 300, 70)] + [(1100, 4096, 6144), (300, 14336, 4096)] * ON_GPU
@@ -73,3 +74,15 @@ def test_weights_too_large_for_float16_are_refused():
     backend = cuda_backend("float16")
     with contextlib.closing(backend), pytest.raises(ModelError, match="dtype='bfloat16'"):
         apply(backend, np.array([[1e6]], np.float32), lambda _, rows: rows)
+
+
+@pytest.mark.parametrize("job", ["tiny", "tiny:fp8"])
+def test_the_benchmark_of_tiles_runs(monkeypatch, capsys, job):
+    from benchmarks import gpu_tiles
+
+    monkeypatch.setitem(gpu_tiles.MODELS, "tiny", TINY["llama"])
+    monkeypatch.setattr(gpu_tiles, "ROWS", [2])
+    monkeypatch.setattr(gpu_tiles, "do_bench", lambda run, *_: (run(), 0)[1])
+    gpu_tiles.main(job)
+    printed = capsys.readouterr().out
+    assert printed.count("*") == 4 and "!" not in printed

@@ -7,6 +7,7 @@ import sys
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,15 +20,17 @@ from headrace.backends.ops import Attention
 from headrace.backends.ranks import Seat
 from headrace.contract.engine import Request
 from headrace.contract.errors import ModelError, SettingsError
+from headrace.contract.extras import install_command
 from headrace.contract.settings import parse_settings
 from headrace.models.checkpoint import open_checkpoint
 from headrace.models.sharding import shard
 from tests.backends.test_ops import apply, random
-from tests.support.cuda import CUDA, ON_GPU, cuda_backend
-from tests.support.engines import local_engine
+from tests.support.cuda import CUDA, ON_GPU, cuda_backend, gpu_only
+from tests.support.engines import local_engine, run
 from tests.support.models import TINY, our_logits, random_ids
 
 GIB = 1 << 30
+SHORT = {"max_num_batched_tokens": 16}
 
 
 def settings(**arguments):
@@ -48,8 +51,8 @@ def test_auto_takes_a_gpu_or_says_why_not(monkeypatch, caplog):
     assert choice.choose_device(settings()) == "cuda"
     monkeypatch.setitem(sys.modules, "triton", None)
     assert choice.choose_device(settings()) == "cpu"
-    assert "triton is missing. Run `pip install 'headrace[cuda]'`" in caplog.text
-    with pytest.raises(SettingsError, match=r"headrace\[cuda\]"):
+    assert f"triton is missing. Run `{install_command('torch', 'triton')}`" in caplog.text
+    with pytest.raises(SettingsError, match="pip install"):
         choice.choose_device(settings(device="cuda"))
 
 
@@ -60,7 +63,7 @@ def test_auto_dtype_follows_a_float16_checkpoint():
 
 def test_a_bare_config_generates(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(TINY["llama"] | {"model_type": "llama"}))
-    bare = {"load_format": "dummy", "skip_tokenizer_init": True, "max_num_batched_tokens": 16}
+    bare = {"load_format": "dummy", "skip_tokenizer_init": True} | SHORT
     with LLM(tmp_path, kv_cache_memory="1MiB", **bare, **CUDA) as llm:
         [result] = llm.generate([[5, 6]], SamplingParams(max_tokens=3, ignore_eos=True))
     assert len(result.outputs[0].token_ids) == 3
@@ -78,6 +81,65 @@ def test_memory_is_planned_exactly_or_refused_at_start(tiny_llama, monkeypatch):
         local_engine(tiny_llama, **CUDA, gpu_memory_utilization=0.96)
     with pytest.raises(ModelError, match="bytes of memory"):
         local_engine(tiny_llama, **CUDA, gpu_memory_utilization=0.01)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, partial(torch.device, "meta")])
+def test_a_mode_of_the_callers_pytorch_does_not_matter(tiny_llama, mode):
+    with mode():
+        started = local_engine(tiny_llama, kv_cache_memory="1MiB", **SHORT, **CUDA)
+    with started as engine, mode():
+        assert engine._stepper.backend.read_pages([0]).size  # which uploads, as loading does
+        [answer] = run(engine, Request("a", [5, 6], 1))
+    assert len(answer.tokens) == 1
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate"), "ran out of memory"),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), "ran out of memory"),
+        ((106496, 101376, "shared memory"), "needs more shared memory"),
+    ],
+)
+def test_a_gpu_that_is_too_small_is_explained(backend, error, message):
+    from triton.runtime.errors import OutOfResources
+
+    def fail(*_):
+        raise OutOfResources(*error) if isinstance(error, tuple) else error
+
+    with pytest.raises(ModelError, match=message):
+        apply(backend, random(1, 1), fail)
+
+
+@gpu_only
+def test_really_running_out_of_memory_is_explained(tiny_llama, monkeypatch):
+    monkeypatch.setattr("headrace.backends.cuda.device.Device.memory", lambda _: (2000 * GIB,) * 2)
+    with pytest.raises(ModelError, match="ran out of memory"):
+        local_engine(tiny_llama, **CUDA)
+
+
+def test_a_missing_c_compiler_is_explained(monkeypatch):
+    import triton
+
+    def build(_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: None)
+    monkeypatch.setattr(type(triton.runtime.driver), "active", property(build))
+    with pytest.raises(SettingsError, match="gcc and python3-dev"):
+        cuda_backend()
+
+
+def test_a_kernel_starts_early_only_behind_another(backend):
+    from headrace.backends.cuda import program
+    from headrace.backends.cuda.launch import Launch
+
+    for capability, expected in ((90, [False, True, False, True]), (89, [False] * 4)):
+        kernels = [Launch(None, ()) for _ in expected]
+        ops = [lambda _, kernels=kernels: [*kernels[:2], print, *kernels[2:]]]
+        program.expand(replace(backend.device, capability=capability), ops, [None])
+        assert [kernel.options["launch_pdl"] for kernel in kernels] == expected
 
 
 def test_what_the_kernels_cannot_do_is_refused(backend, monkeypatch):
@@ -105,7 +167,7 @@ def test_two_ranks_agree_with_one(tiny_llama, tmp_path):
     seat = Seat(0, 2, "127.0.0.1", str(tmp_path / "meeting"), 30)
 
     def be_rank(rank):
-        with contextlib.closing(cuda_backend()) as backend:
+        with contextlib.closing(cuda_backend("float16")) as backend:
             backend.join(seat._replace(rank=rank), None)
             backend.load(shard(decoder, rank, 2).forward, Capacity(1, 16, 16, 16))
             tokens = array("i", [*ids[:5], stand_in(0)])
@@ -120,4 +182,5 @@ def test_two_ranks_agree_with_one(tiny_llama, tmp_path):
         first, second = pool.map(be_rank, range(2))
     torch.set_num_threads(threads)
     np.testing.assert_array_equal(first, second)
-    np.testing.assert_allclose(first, our_logits(tiny_llama, ids, **CUDA)[5], atol=0.02)
+    alone = our_logits(tiny_llama, ids, device="cuda", dtype="float16")
+    np.testing.assert_allclose(first, alone[5], atol=0.02)

@@ -5,7 +5,7 @@ import os
 import pytest
 
 ON_GPU = bool(os.environ.get("HEADRACE_TEST_GPU"))
-DTYPE = "bfloat16" if ON_GPU else "float16"
+DTYPE = "bfloat16"
 CUDA = {"device": "cuda", "dtype": DTYPE}  # engine arguments
 
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a GPU: run `make test-gpu`")

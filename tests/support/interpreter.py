@@ -1,8 +1,9 @@
 """Triton's interpreter, made into a stricter stand-in for a GPU.
 
-It gains what a GPU has: products that add 16 inputs at a time in a fixed order, exact FP8 rounding
-and loops over run-time bounds. It also checks what a GPU would punish only sometimes: accesses
-outside a tensor, reads of memory never written, and work done before the wait for the last kernel.
+It gains what a GPU has: products that add 16 inputs at a time in a fixed order, bfloat16, exact FP8
+rounding and loops over run-time bounds. It also checks what a GPU would punish only sometimes:
+accesses outside a tensor, reads of memory never written, and work done before the wait for the
+last kernel.
 """
 
 import threading
@@ -18,6 +19,9 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 from headrace.backends.cuda import intrinsics
 from headrace.backends.cuda.device import Memory
 from headrace.backends.cuda.launch import Launch
+
+_STORED_AS_BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
+_LARGEST_POISONED = 1 << 30  # bytes; a larger tensor takes memory only where it is written
 
 
 class _Watch:
@@ -55,11 +59,22 @@ class _Watch:
         self.written |= {self.find(pointers, mask)} - {None}
 
 
+def _values(handle):
+    """Triton keeps the types that NumPy lacks as their bits."""
+    return handle.data.view(_STORED_AS_BITS.get(handle.dtype.scalar.name, handle.data.dtype))
+
+
+def _cast(self, source, kind):
+    wanted = _STORED_AS_BITS.get(kind.scalar.name, stored := interpreter._get_np_dtype(kind))
+    return TensorHandle(_values(source).astype(wanted).view(stored), kind.scalar)
+
+
+def _no_bfloat16(left, *_):
+    assert not left.dtype.is_bf16(), "arithmetic on bfloat16, where float32 was meant"
+
+
 def _dot(self, a, b, total, *_):
-    left, right = (
-        (x.data.view(ml_dtypes.float8_e4m3fn) if x.dtype.is_fp8() else x.data).astype(np.float64)
-        for x in (a, b)
-    )
+    left, right = (_values(x).astype(np.float64) for x in (a, b))
     result = total.data
     for k in range(0, left.shape[1], 16):
         result = (result + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
@@ -94,19 +109,20 @@ def install():
 
     def poisoned(self, *shape, dtype=None):
         tensor = take(self, *shape, dtype=dtype)
-        if not tensor.is_meta:
+        if not tensor.is_meta and tensor.nbytes <= _LARGEST_POISONED:
             tensor.view(torch.uint8).fill_(0x7F if dtype == torch.int32 else 0xFF)
         return tensor
 
     Launch.__call__, Memory.take = launch, poisoned
     builder = InterpreterBuilder
-    builder.create_dot, builder.create_fp_to_fp = _dot, _to_fp8
+    builder.create_dot, builder.create_fp_to_fp, builder.cast_impl = _dot, _to_fp8, _cast
+    _before(builder, "binary_op", _no_bfloat16)
     _before(builder, "set_grid_idx", lambda *_: watch.next_block())
     _before(builder, "create_masked_load", lambda at, mask, *_: watch.load(at.data, mask.data))
     _before(builder, "create_masked_store", lambda at, _, m, *__: watch.store(at.data, m.data))
     _before(builder, "create_atomic_rmw", lambda _, at, __, m, *___: watch.store(at.data, m.data))
     InterpretedFunction.rewritten_fn |= {
-        intrinsics.wait.fn: lambda _: setattr(watch, "waited", True),
+        intrinsics.wait.fn: lambda: setattr(watch, "waited", True),
         intrinsics.prefetch.fn: lambda at: watch.find(at.handle.data, np.True_),
     }
 

@@ -39,12 +39,11 @@ def write_cache(
     KEY_EPS: tl.constexpr,
     BM: tl.constexpr,  # heads, which may belong to several tokens
     BD: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     ALL: tl.constexpr = HEADS + 2 * KV_HEADS
     count, first = tl.load(Positions) * ALL, tl.program_id(0) * BM
     if first >= count:
-        wait(PDL)
+        wait()
         return
     i, d = tl.minimum(first + tl.arange(0, BM)[:, None], count - 1), tl.arange(0, BD)[None, :]
     row, head = i // ALL, i % ALL
@@ -57,7 +56,7 @@ def write_cache(
         angle = Turns + position.to(tl.int64) * (2 * HALF) + d % HALF
         cosine, sine = tl.load(angle, turning, 1.0), tl.load(angle + HALF, turning, 0.0)
         sine *= tl.where(d < HALF, -1.0, 1.0) * tl.load(Gains + kind * DIM + partner)
-    wait(PDL)
+    wait()
 
     source = QKV + i.to(tl.int64) * DIM
     x = tl.load(source + d, d < DIM, 0.0).to(tl.float32)
@@ -111,7 +110,6 @@ def attend(
     BM: tl.constexpr,  # query heads that share a KV head, of one token after another
     BD: tl.constexpr,
     AHEAD: tl.constexpr,  # up to this many jobs, fetch their first keys before the wait
-    PDL: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PAGE_SIZE: tl.constexpr = 2 * KV_HEADS * _PAGE * DIM
@@ -137,7 +135,7 @@ def attend(
                 lines = keys + page * PAGE_SIZE + token % _PAGE * DIM + line
                 prefetch(lines)
                 prefetch(lines + PAGE_SIZE // 2)
-        wait(PDL)
+        wait()
 
         at = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + d
         q = tl.load(Q + at, live[:, None] & (d < DIM), 0.0)
@@ -175,7 +173,7 @@ def attend(
             tl.store(Stats + 2 * state, peak, live)
             tl.store(Stats + 2 * state + 1, mass, live)
             tl.store(Mixed + state[:, None] * DIM + d, mixed, live[:, None] & (d < DIM))
-    wait(PDL)
+    wait()
 
 
 @triton.jit
@@ -187,14 +185,13 @@ def fold(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BD: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """Merge the parts of each split context."""
     head, d = tl.program_id(0) + tl.arange(0, 1), tl.arange(0, BD)[None, :]
     for index in range(tl.program_id(1), tl.load(Folds), tl.num_programs(1)):
         entry = table(Folds) + index * 3
         row, slot, parts = tl.load(entry), tl.load(entry + 1).to(tl.int64), tl.load(entry + 2)
-        wait(PDL)
+        wait()
         peak, mass = tl.full((1,), _EMPTY, tl.float32), tl.zeros((1,), tl.float32)
         mixed = tl.zeros((1, BD), tl.float32)
         for start in range(0, parts, 8):
@@ -210,4 +207,4 @@ def fold(
                 )
         at = (row.to(tl.int64) * HEADS + head)[:, None] * DIM + d
         tl.store(Out + at, mixed * (1 / mass)[:, None], d < DIM)
-    wait(PDL)
+    wait()

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from headrace.backends.cuda.intrinsics import wait
 from headrace.backends.cuda.launch import Bucket, Launch, blocks
 from headrace.backends.cuda.tape import Rows, Tape
 from headrace.backends.ranks import Ranks
@@ -16,17 +17,24 @@ Calls = Sequence[Callable[[], None]]
 _BLOCK = 2048
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _sum_parts(
-    Parts: tl.tensor, Y: tl.tensor, size: tl.tensor, RANKS: tl.constexpr, BLOCK: tl.constexpr
+    Parts: tl.tensor,
+    Y: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANKS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live, source = at < size, Parts + at
-    total = tl.load(source, live, 0.0).to(tl.float32)
-    for _ in tl.static_range(1, RANKS):
-        source += size
-        total += tl.load(source, live, 0.0).to(tl.float32)
-    tl.store(Y + at, total, live)
+    at, size = (
+        tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK),
+        rows.to(tl.int64) * WIDTH,
+    )
+    wait()
+    total = tl.load(Parts + at, at < size, 0.0).to(tl.float32)
+    for rank in tl.static_range(1, RANKS):
+        total += tl.load(Parts + rank * size + at, at < size, 0.0).to(tl.float32)
+    tl.store(Y + at, total, at < size)
 
 
 class Collectives:
@@ -36,20 +44,19 @@ class Collectives:
     def share_leaders(self, values: torch.Tensor) -> None:
         """Give every rank the values of rank 0."""
         parts = self._tape.memory.take(self._ranks.size, len(values), dtype=values.dtype)
-        calls = [partial(self._ranks.gather, parts, values), partial(_copy, values, parts[0])]
+        calls = [partial(self._ranks.gather, parts, values), partial(values.copy_, parts[0])]
         self._tape.ops.append(lambda _: calls)
 
     def sum(self, x: Rows) -> Rows:
         ranks, of, data = self._ranks, x.of, x.data
         parts = self._tape.rows(x.width, of, fan=ranks.size).data
+        constants = {"WIDTH": x.width, "RANKS": ranks.size, "BLOCK": _BLOCK}
 
         def calls(bucket: Bucket) -> Calls:
-            own = data[: of.size(bucket)]
-            size, constants = own.numel(), {"RANKS": ranks.size, "BLOCK": _BLOCK}
-            gather = partial(ranks.gather, parts[: len(own) * ranks.size], own)
-            return gather, Launch(
-                _sum_parts, (blocks(size, _BLOCK),), parts, own, size, **constants
-            )
+            rows = of.size(bucket)
+            own, grid = data[:rows], (blocks(rows * data.shape[1], _BLOCK),)
+            gather = partial(ranks.gather, parts[: rows * ranks.size], own)
+            return gather, Launch(_sum_parts, grid, parts, own, rows, **constants)
 
         self._tape.ops.append(calls)
         return x
@@ -66,14 +73,10 @@ class Collectives:
             shares = gathered[: rows * ranks.size].view(ranks.size, rows, -1)
             places = zip(shares, widths, accumulate(widths), strict=True)
             return [
-                partial(_copy, own[:rows, : data.shape[1]], data[:rows]),
+                partial(own[:rows, : data.shape[1]].copy_, data[:rows]),
                 partial(ranks.gather, shares, own[:rows]),
-                *(partial(_copy, joined[:rows, end - n : end], s[:, :n]) for s, n, end in places),
+                *(partial(joined[:rows, end - n : end].copy_, s[:, :n]) for s, n, end in places),
             ]
 
         self._tape.ops.append(calls)
         return out
-
-
-def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    target.copy_(source)

@@ -1,15 +1,17 @@
 """Everything that differs between a GPU and Triton's interpreter, which stands in for one."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from subprocess import CalledProcessError
 
 import numpy as np
 import torch
 import triton
 from numpy.typing import NDArray
+
+from headrace.contract.errors import SettingsError
 
 _INTERPRETER_BYTES = 256 << 20  # it is too slow for any model that needs more
 
@@ -27,12 +29,19 @@ class Device:
         if triton.knobs.runtime.interpret:
             return Device(torch.device("cpu"), "interpreter", 90, 4, 227 << 10)
         found = torch.cuda.get_device_properties(index)
+        try:
+            driver = triton.runtime.driver.active  # which Triton compiles on first use
+        except (RuntimeError, CalledProcessError) as error:
+            raise SettingsError(
+                "Triton needs a C compiler and Python's headers to run on a GPU. Install them "
+                f"(on Debian, gcc and python3-dev), or set device='cpu'. It said: {error}"
+            ) from error
         return Device(
             torch.device("cuda", index),
             found.name,
             10 * found.major + found.minor,
             found.multi_processor_count,
-            found.shared_memory_per_block_optin,
+            driver.utils.get_device_properties(index)["max_shared_mem"],
         )
 
     @property
@@ -44,9 +53,15 @@ class Device:
         """Whether a kernel can start before the one ahead ends (programmatic dependent launch)."""
         return self.capability >= 90
 
-    def current(self) -> contextlib.AbstractContextManager[Any]:
-        """Triton launches on the calling thread's current device."""
-        return torch.cuda.device(self.place) if self.real else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Triton launches on the calling thread's current device.
+
+        Tensors made in a caller's inference mode could not be written by the engine's thread.
+        """
+        chosen = torch.cuda.device(self.place) if self.real else contextlib.nullcontext()
+        with chosen, torch.inference_mode(False):
+            yield
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
@@ -59,18 +74,19 @@ class Device:
     def release(self) -> None:
         """Hand freed tensors back to the driver, which graphs and other programs draw on."""
         if self.real:
-            torch.cuda.synchronize(self.place)
+            # Waiting for the whole device would break a graph that another engine is capturing.
+            torch.cuda.current_stream(self.place).synchronize()
             torch.cuda.empty_cache()
 
     def upload(self, words: NDArray[np.int32], into: torch.Tensor) -> None:
         """Queue a copy. PyTorch reuses pinned memory only once the copy from it is done."""
-        staged = torch.empty(len(words), dtype=torch.int32, pin_memory=self.real)
+        staged = self._staging(len(words))
         staged.numpy()[:] = words
         into[: len(words)].copy_(staged, non_blocking=True)
 
     def download(self, words: torch.Tensor) -> Callable[[], NDArray[np.int32]]:
         """Queue a copy. The result waits for that copy alone, not for work queued after it."""
-        staged = torch.empty(len(words), dtype=torch.int32, pin_memory=self.real)
+        staged = self._staging(len(words))
         staged.copy_(words, non_blocking=True)
         done = torch.cuda.current_stream(self.place).record_event() if self.real else None
 
@@ -94,6 +110,9 @@ class Device:
             finally:
                 graph.capture_end()
         return graph.replay  # type: ignore[no-any-return]
+
+    def _staging(self, words: int) -> torch.Tensor:
+        return torch.empty(words, dtype=torch.int32, device="cpu", pin_memory=self.real)
 
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:

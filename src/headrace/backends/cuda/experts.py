@@ -6,39 +6,33 @@ A pair is a row and one of its ACTIVE experts, numbered row * ACTIVE + the exper
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.intrinsics import wait
+from headrace.backends.cuda.intrinsics import own_rows, wait
 
 
 @triton.jit
 def route(
+    Count: tl.tensor,
     Logits: tl.tensor,
     Chosen: tl.tensor,  # each pair's expert
     Shares: tl.tensor,  # and its weight
-    Count: tl.tensor,
     ACTIVE: tl.constexpr,
     RENORMALIZE: tl.constexpr,
-    WIDTH: tl.constexpr,  # experts
-    BM: tl.constexpr,
-    BW: tl.constexpr,
-    PDL: tl.constexpr,
+    SHAPE: tl.constexpr,  # of the logits
 ) -> None:
-    count, first = tl.load(Count), tl.program_id(0) * BM
-    wait(PDL)
-    if first < count:
-        m, e = first + tl.arange(0, BM)[:, None], tl.arange(0, BW)[None, :]
-        logits = tl.load(Logits + m * WIDTH + e, (m < count) & (e < WIDTH), 0.0)
-        # Finite, so that even a row of NaN has ACTIVE different experts.
-        logits = tl.where(logits > -3e38, tl.minimum(logits, 3e38), -3e38)
-        left = tl.where(e < WIDTH, logits, -float("inf"))
-        weights = tl.exp(left - tl.max(left, 1)[:, None])
-        ranks = tl.full((BM, BW), ACTIVE, tl.int32)
-        for rank in tl.static_range(ACTIVE):
-            best = e == tl.min(tl.where(left == tl.max(left, 1)[:, None], e, BW), 1)[:, None]
-            left, ranks = tl.where(best, -float("inf"), left), tl.where(best, rank, ranks)
-        total = tl.sum(tl.where(ranks < ACTIVE, weights, 0.0) if RENORMALIZE else weights, 1)
-        pair, live = m * ACTIVE + ranks, (m < count) & (ranks < ACTIVE)
-        tl.store(Chosen + pair, e, live)
-        tl.store(Shares + pair, weights / total[:, None], live)
+    m, e, exists, live = own_rows(Count, SHAPE)
+    logits = tl.load(Logits + m * SHAPE.width + e, live, 0.0)
+    # Finite, so that even a row of NaN has ACTIVE different experts.
+    logits = tl.where(logits > -3e38, tl.minimum(logits, 3e38), -3e38)
+    left = tl.where(e < SHAPE.width, logits, -float("inf"))
+    weights = tl.exp(left - tl.max(left, 1)[:, None])
+    ranks = tl.full(left.shape, ACTIVE, tl.int32)
+    for rank in tl.static_range(ACTIVE):
+        first = tl.min(tl.where(left == tl.max(left, 1)[:, None], e, SHAPE.padded), 1)[:, None]
+        left, ranks = tl.where(e == first, -float("inf"), left), tl.where(e == first, rank, ranks)
+    total = tl.sum(tl.where(ranks < ACTIVE, weights, 0.0) if RENORMALIZE else weights, 1)
+    pair, chosen = m * ACTIVE + ranks, exists & (ranks < ACTIVE)
+    tl.store(Chosen + pair, e, chosen)
+    tl.store(Shares + pair, weights / total[:, None], chosen)
 
 
 @triton.jit
@@ -49,10 +43,9 @@ def group(
     Count: tl.tensor,
     ACTIVE: tl.constexpr,
     CAPACITY: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     expert, pairs, found = tl.program_id(0), tl.load(Count) * ACTIVE, 0
-    wait(PDL)
+    wait()
     for start in range(0, pairs, 1024):
         pair = start + tl.arange(0, 1024)
         mine = tl.load(Chosen + pair, pair < pairs, -1) == expert
@@ -63,27 +56,21 @@ def group(
 
 @triton.jit
 def combine(
+    Count: tl.tensor,
     Results: tl.tensor,  # a row for each pair
     Shares: tl.tensor,
     Y: tl.tensor,
-    Count: tl.tensor,
     ACTIVE: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BM: tl.constexpr,
-    BW: tl.constexpr,
-    PDL: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> None:
-    count, first = tl.load(Count), tl.program_id(0) * BM
-    wait(PDL)
-    if first < count:
-        m, w = first + tl.arange(0, BM)[:, None], tl.arange(0, BW)[None, :]
-        live, y = (m < count) & (w < WIDTH), tl.zeros((BM, BW), tl.float32)
-        for rank in tl.static_range(ACTIVE):
-            pair = m.to(tl.int64) * ACTIVE + rank
-            result = tl.load(Results + pair * WIDTH + w, live, 0.0).to(tl.float32)
-            y += result * tl.load(Shares + pair, m < count, 0.0)
-        out = Y + m.to(tl.int64) * WIDTH + w
-        if ACCUMULATE:
-            y += tl.load(out, live, 0.0).to(tl.float32)
-        tl.store(out, y, live)
+    m, w, exists, live = own_rows(Count, SHAPE)
+    y = tl.zeros(live.shape, tl.float32)
+    for rank in tl.static_range(ACTIVE):
+        pair = m * ACTIVE + rank
+        result = tl.load(Results + pair * SHAPE.width + w, live, 0.0).to(tl.float32)
+        y += result * tl.load(Shares + pair, exists, 0.0)
+    out = Y + m * SHAPE.width + w
+    if ACCUMULATE:
+        y += tl.load(out, live, 0.0).to(tl.float32)
+    tl.store(out, y, live)

@@ -1,20 +1,36 @@
 """What every kernel needs.
 
-With `PDL`, a kernel starts while the one ahead of it still runs. Until `wait` it may read weights
-and the step's tables, and nothing that a kernel writes. Every block must pass `wait`, even one
-with no work, or the next kernel would not wait for those ahead of this one.
+From Hopper on, a kernel of a pass starts while the one ahead of it still runs. Until `wait` it may
+read weights and the step's tables, and nothing that a kernel writes. Every block must pass `wait`,
+even one with no work, or the next kernel would not wait for those ahead of this one.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
 
 
 @triton.jit
-def wait(PDL: tl.constexpr) -> None:
-    if PDL:
+def wait() -> None:
+    if cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def own_rows(
+    Count: tl.tensor, SHAPE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """How a kernel of `Tape.each_row` starts, wait included.
+
+    Returns the block's rows and columns, which of the rows exist, and which of the values.
+    """
+    count = tl.load(Count) * SHAPE.fan
+    wait()
+    m = tl.program_id(0) * SHAPE.height + tl.arange(0, SHAPE.height)[:, None]
+    w = tl.arange(0, SHAPE.padded)[None, :]
+    return m.to(tl.int64), w, m < count, (m < count) & (w < SHAPE.width)
 
 
 @triton.jit

@@ -18,14 +18,14 @@ class Bucket(NamedTuple):
 
 class Launch:
     def __init__(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-        """`options` are the kernel's constants and Triton's own options."""
+        """`options` are the kernel's constants and Triton's own options.
+
+        The kernel must not be specialized on an integer argument, which `variant` cannot see.
+        """
         self.kernel, self.grid, self.arguments = kernel, grid, arguments
         # The compiler may fuse a product and a sum in one variant of a kernel and not in another,
         # which rounds differently. Kernels write `tl.fma` where they want it.
-        self.options = options | {
-            "enable_fp_fusion": False,
-            "launch_pdl": options.get("PDL", False),
-        }
+        self.options = options | {"enable_fp_fusion": False, "launch_pdl": False}
 
     def __call__(self) -> None:
         self.kernel[self.grid](*self.arguments, **self.options)

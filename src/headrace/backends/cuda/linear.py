@@ -33,11 +33,10 @@ def row_scales(
     K: tl.constexpr,
     EPS: tl.constexpr,
     BM: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """What `multiply` computes for itself when it has few rows."""
     count, first = tl.load(Count), tl.program_id(0) * BM
-    wait(PDL)
+    wait()
     if first < count:
         m = first + tl.arange(0, BM)
         rows = X + m[:, None].to(tl.int64) * K
@@ -95,7 +94,6 @@ def multiply(
     BK: tl.constexpr,
     TMA: tl.constexpr,
     AHEAD: tl.constexpr,  # 128-byte lines of each weight row to fetch before the wait
-    PDL: tl.constexpr,
 ) -> None:
     # Blocks that run together cover a few row tiles and a few weight tiles, which stay in L2.
     band = tl.num_programs(0) // ((N + BN - 1) // BN)
@@ -109,9 +107,9 @@ def multiply(
                 LINE: tl.constexpr = 1024 // W.dtype.element_ty.primitive_bitwidth
                 lines = tl.minimum(tl.arange(0, AHEAD) * LINE, K - 1)
                 prefetch(W + n[:, None].to(tl.int64) * K + lines[None, :])
-        wait(PDL)
+        wait()
     else:
-        wait(PDL)
+        wait()
         expert, first, count = _expert_tile(Count, first // BM, EXPERTS, BM)
         n += expert * N
     if first >= count:
@@ -145,7 +143,8 @@ def multiply(
     if WeightScales is not None:
         y *= tl.load(WeightScales + n)[None, :]
     if Bias is not None:
-        y += tl.load(Bias + n)[None, :]
+        # Not a sum, which Triton would make the accumulator's start under tiles that span K.
+        y = tl.fma(y, 1.0, tl.load(Bias + n)[None, :])
     if GATED:
         gate, up = tl.split(y.reshape(BM, BN // 2, 2))
         y = _activate(gate, ACTIVATION) * up

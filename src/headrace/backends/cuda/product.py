@@ -106,7 +106,7 @@ class Product:
         launches, scales, eps = [], self.row_scales, self.eps
         if eps is not None and tile.rows > 16:
             arguments = (x, scales, self.of.count)
-            constants = {"K": inputs, "EPS": eps, "BM": 4, "PDL": device.overlaps}
+            constants = {"K": inputs, "EPS": eps, "BM": 4}
             launches.append(Launch(linear.row_scales, (blocks(rows, 4),), *arguments, **constants))
             eps = None
 
@@ -145,7 +145,6 @@ class Product:
             BK=depth,
             TMA=tma,
             AHEAD=power_of_two(lines) if device.overlaps and not tma else 0,
-            PDL=device.overlaps,
             num_warps=tile.warps,
             num_stages=min(tile.stages, (device.shared_bytes - 2048) // stage_bytes),
         )

@@ -9,24 +9,27 @@ from numpy.typing import NDArray
 
 from headrace.backends.cuda import experts, rows
 from headrace.backends.cuda.collectives import Collectives
+from headrace.backends.cuda.delta_rule import DeltaRules
 from headrace.backends.cuda.launch import Launch, power_of_two
-from headrace.backends.cuda.mixers import Mixers
+from headrace.backends.cuda.paging import PagedAttention
 from headrace.backends.cuda.product import Product, Routing
 from headrace.backends.cuda.tape import Rows, Tape
 from headrace.backends.cuda.weights import FP8
 from headrace.backends.ops import Attention, DeltaRule, Experts, Linear, Norm, Weight
+from headrace.backends.ranks import Ranks
 
 
 class Recorder:
-    def __init__(self, tape: Tape, fp8: bool) -> None:
-        self.tape, self.mixers, self._fp8 = tape, Mixers(tape), fp8
+    def __init__(self, tape: Tape, fp8: bool, ranks: Ranks | None) -> None:
+        self.tape, self._fp8 = tape, fp8
+        self.paged, self.recurrent = PagedAttention(tape), DeltaRules(tape)
         self._step, self._weights = tape.step, tape.weights
-        self.collectives: Collectives | None = None
+        self._collectives = Collectives(tape, ranks) if ranks else None
         self._members: dict[tuple[int, int], list[torch.Tensor]] = {}
 
     def embed(self, table: Weight) -> Rows:
-        if self.collectives:  # only rank 0 samples
-            self.collectives.share_leaders(self._step.drawn)
+        if self._collectives:  # only rank 0 samples
+            self._collectives.share_leaders(self._step.drawn)
         out = self.tape.rows(table.shape[1], self._step.tokens)
         source = self._weights.matrix(table).values
         return self._look_up(source, out, self._step.ids, drawn=self._step.drawn)
@@ -112,10 +115,10 @@ class Recorder:
         return out
 
     def delta_rule(self, x: Rows, layer: DeltaRule) -> Rows:
-        return self.mixers.delta_rule(x, layer)
+        return self.recurrent.record(x, layer)
 
     def attention(self, qkv: Rows, layer: Attention, *, outputs_only: bool = False) -> Rows:
-        out = self.mixers.attention(qkv, layer)
+        out = self.paged.record(qkv, layer)
         return self.outputs(out) if outputs_only else out
 
     def outputs(self, x: Rows) -> Rows:
@@ -124,12 +127,12 @@ class Recorder:
         )
 
     def sum_ranks(self, x: Rows) -> Rows:
-        assert self.collectives
-        return self.collectives.sum(x)
+        assert self._collectives
+        return self._collectives.sum(x)
 
     def join_ranks(self, x: Rows, widths: tuple[int, ...]) -> Rows:
-        assert self.collectives
-        return self.collectives.join(x, widths)
+        assert self._collectives
+        return self._collectives.join(x, widths)
 
     def finish(self, x: Rows) -> torch.Tensor:
         """The pass's result in float32."""
@@ -155,10 +158,8 @@ class Recorder:
                 tape.memory.take(*s, dtype=torch.int32) for s in sizes
             ]
         counts, members = self._members[padded, of.capacity]
-        constants = {"ACTIVE": active, "CAPACITY": of.capacity, "PDL": tape.device.overlaps}
-        group = Launch(
-            experts.group, (padded,), chosen.data, members, counts, of.count, **constants
-        )
+        lists = (chosen.data, members, counts, of.count)
+        group = Launch(experts.group, (padded,), *lists, ACTIVE=active, CAPACITY=of.capacity)
         tape.ops.append(lambda _: [group])
         return Routing(counts, members, active, 1), shares
 
@@ -182,7 +183,7 @@ class Recorder:
         )
         arguments = (x.data, out.data, gain, bias, scales.data if scales else None)
         constants = {"EPS": norm.eps if norm else 0.0, "CENTERED": bool(norm and norm.centered)}
-        self.tape.each_row(rows.normalize, x, *arguments, FAN=x.fan, **constants)
+        self.tape.each_row(rows.normalize, x, *arguments, **constants)
         return out
 
     def _quantize(self, x: Rows, norm: Norm | None) -> tuple[Rows, Rows]:

@@ -7,7 +7,7 @@ of each channel. A span is (start, tokens, first row, page table, slot).
 import triton
 import triton.language as tl
 
-from headrace.backends.cuda.intrinsics import sigmoid, table, wait
+from headrace.backends.cuda.intrinsics import own_rows, sigmoid, table, wait
 
 
 @triton.jit
@@ -23,11 +23,10 @@ def convolve(
     SLOT: tl.constexpr,  # a slot's size
     BM: tl.constexpr,
     BC: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     c = tl.program_id(0) * BC + tl.arange(0, BC)[None, :]
     spans = tl.load(Spans)
-    wait(PDL)
+    wait()
     for index in range(tl.program_id(1), spans, tl.num_programs(1)):
         span = table(Spans) + index * 5
         start, count, row = tl.load(span), tl.load(span + 1), tl.load(span + 2).to(tl.int64)
@@ -67,7 +66,6 @@ def recur(
     SLOT: tl.constexpr,
     BK: tl.constexpr,
     BV: tl.constexpr,  # each value's row of the matrix evolves alone, so blocks share a head's
-    PDL: tl.constexpr,
 ) -> None:
     head = tl.program_id(0) % VALUE_HEADS
     k, v = (
@@ -77,7 +75,7 @@ def recur(
     rate, step_bias, spans = tl.load(Rates + head), tl.load(StepBiases + head), tl.load(Spans)
     queries = QKV + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + k
     values, live = head * VALUE_DIM + v, (v < VALUE_DIM) & (k < KEY_DIM)
-    wait(PDL)
+    wait()
     for index in range(tl.program_id(1), spans, tl.num_programs(1)):
         span = table(Spans) + index * 5
         first, stored = tl.load(span + 2), States + tl.load(span + 4).to(tl.int64) * SLOT
@@ -107,28 +105,19 @@ def recur(
 
 @triton.jit
 def finish(
+    Count: tl.tensor,
     X: tl.tensor,
     Mixed: tl.tensor,  # from `recur`
     Y: tl.tensor,
     Gain: tl.tensor,
-    Count: tl.tensor,
     STRIDE: tl.constexpr,  # of X
     CHANNELS: tl.constexpr,
-    FAN: tl.constexpr,  # value heads, each of which is a row here
     EPS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BM: tl.constexpr,
-    BW: tl.constexpr,
-    PDL: tl.constexpr,
+    SHAPE: tl.constexpr,  # each value head is a row
 ) -> None:
-    count, first = tl.load(Count) * FAN, tl.program_id(0) * BM
-    wait(PDL)
-    if first < count:
-        m, w = (first + tl.arange(0, BM)[:, None]).to(tl.int64), tl.arange(0, BW)[None, :]
-        live = (m < count) & (w < WIDTH)
-        y = tl.load(Mixed + m * WIDTH + w, live, 0.0)
-        z = tl.load(X + m // FAN * STRIDE + CHANNELS + m % FAN * WIDTH + w, live, 0.0).to(
-            tl.float32
-        )
-        y *= tl.rsqrt(tl.sum(y * y, 1)[:, None] * (1.0 / WIDTH) + EPS)
-        tl.store(Y + m * WIDTH + w, y * tl.load(Gain + w, w < WIDTH, 0.0) * z * sigmoid(z), live)
+    m, w, _, live = own_rows(Count, SHAPE)
+    at, gates = m * SHAPE.width + w, X + m // SHAPE.fan * STRIDE + CHANNELS
+    y = tl.load(Mixed + at, live, 0.0)
+    z = tl.load(gates + m % SHAPE.fan * SHAPE.width + w, live, 0.0).to(tl.float32)
+    y *= tl.rsqrt(tl.sum(y * y, 1)[:, None] * (1.0 / SHAPE.width) + EPS)
+    tl.store(Y + at, y * tl.load(Gain + w, w < SHAPE.width, 0.0) * z * sigmoid(z), live)

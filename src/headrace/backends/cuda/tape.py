@@ -3,13 +3,13 @@
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from headrace.backends.backend import Capacity
 from headrace.backends.cuda.device import Memory
-from headrace.backends.cuda.launch import Launch, Op, blocks, power_of_two
+from headrace.backends.cuda.launch import Bucket, Launch, Op, blocks, power_of_two
 from headrace.backends.cuda.step import RowSet, Step
 from headrace.backends.cuda.weights import WeightStore
 
@@ -25,6 +25,15 @@ class Rows:
     @property
     def width(self) -> int:
         return int(self.data.shape[1])
+
+
+class RowShape(NamedTuple):
+    """A block of a row-wise kernel takes `height` whole rows."""
+
+    width: int
+    padded: int  # the width, as a power of two
+    height: int
+    fan: int
 
 
 class Tape:
@@ -45,19 +54,12 @@ class Tape:
 
     def each_row(self, kernel: Any, like: Rows, *arguments: Any, **constants: Any) -> None:
         """Record a kernel whose blocks take whole rows, as many and as wide as those of `like`."""
-        of, fan, padded = like.of, like.fan, power_of_two(like.width)
-        height = max(1, min(_BLOCK_VALUES // padded, 64))
-        constants |= {"WIDTH": like.width, "BM": height, "BW": padded}
-        constants["PDL"] = self.device.overlaps and bool(self.ops)  # the first follows an upload
-        constants["num_warps"] = min(max(padded // 1024, 4), 16)
-        self.ops.append(
-            lambda bucket: [
-                Launch(
-                    kernel,
-                    (blocks(of.size(bucket) * fan, height),),
-                    *arguments,
-                    of.count,
-                    **constants,
-                )
-            ]
-        )
+        of, padded = like.of, power_of_two(like.width)
+        shape = RowShape(like.width, padded, max(1, min(_BLOCK_VALUES // padded, 64)), like.fan)
+        constants |= {"SHAPE": shape, "num_warps": min(max(padded // 1024, 4), 16)}
+
+        def launches(bucket: Bucket) -> list[Launch]:
+            grid = (blocks(of.size(bucket) * shape.fan, shape.height),)
+            return [Launch(kernel, grid, of.count, *arguments, **constants)]
+
+        self.ops.append(launches)

@@ -1,4 +1,4 @@
-"""Records the layers that mix tokens, and owns the state that they keep between steps."""
+"""Records attention layers, and owns the pages of keys and values that they keep between steps."""
 
 import math
 from functools import partial
@@ -9,11 +9,11 @@ import torch
 from numpy.typing import NDArray
 
 from headrace.backends.backend import PAGE
-from headrace.backends.cuda import attention, recurrence
+from headrace.backends.cuda import attention
 from headrace.backends.cuda.jobs import SPLIT_SLOTS, Planner
 from headrace.backends.cuda.launch import Bucket, Launch, blocks, power_of_two
 from headrace.backends.cuda.tape import Rows, Tape
-from headrace.backends.ops import Attention, DeltaRule, Rope
+from headrace.backends.ops import Attention, Rope
 from headrace.contract.errors import ModelError
 
 _LARGEST_HEAD = 256
@@ -23,35 +23,28 @@ def page_values(layer: Attention) -> int:
     return 2 * layer.kv_heads * PAGE * layer.head_dim
 
 
-def state_values(layer: DeltaRule) -> int:
-    channels, taps = layer.taps.shape
-    values = layer.value_heads * layer.key_dim * layer.value_dim + channels * (taps - 1)
-    return values + -values % 16
-
-
-class Mixers:
+class PagedAttention:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self.caches: list[torch.Tensor] = []  # [page, values], for the nth layer of every group
-        self.states: list[torch.Tensor] = []  # [slot, values], for each recurrent layer
-        self._attention_layers = 0
+        self._layers = 0
         self._turns: dict[Rope, torch.Tensor] = {}
         self._stored: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def attention(self, qkv: Rows, layer: Attention) -> Rows:
+    def record(self, qkv: Rows, layer: Attention) -> Rows:
         tape, device, step = self._tape, self._tape.device, self._tape.step
         heads, kv_heads, dim = layer.heads, layer.kv_heads, layer.head_dim
         assert qkv.width == (heads + 2 * kv_heads) * dim and qkv.of is step.tokens
         planner, padded = self._planner(layer), max(16, power_of_two(dim))
-        lane, index = tape.capacity.place(self._attention_layers)
-        self._attention_layers += 1
+        lane, index = tape.capacity.place(self._layers)
+        self._layers += 1
         if index == len(self.caches):
             self.caches.append(tape.memory.take(tape.capacity.pages, page_values(layer)))
         cache = self.caches[index]
         assert cache.shape[1] == page_values(layer)
 
         q, out = (tape.rows(heads * dim, step.tokens) for _ in range(2))
-        sizes = {"HEADS": heads, "DIM": dim, "BD": padded, "PDL": device.overlaps}
+        sizes = {"HEADS": heads, "DIM": dim, "BD": padded}
         paging = sizes | {"KV_HEADS": kv_heads, "LANES": planner.lanes}
         gains = tape.weights.floats(partial(_gains, layer), 3, dim)
         written = (qkv.data, q.data, cache, gains, self._angles(layer.rope))
@@ -100,68 +93,6 @@ class Mixers:
             return found
 
         tape.ops.append(launches)
-        return out
-
-    def delta_rule(self, x: Rows, layer: DeltaRule) -> Rows:
-        tape, step, floats = self._tape, self._tape.step, self._tape.weights.floats
-        (channels, taps), heads, dim = layer.taps.shape, layer.value_heads, layer.value_dim
-        assert x.width == channels + heads * (dim + 2) and x.of is step.tokens
-        states = tape.memory.take(
-            max(tape.capacity.slots, 1), state_values(layer), dtype=torch.float32
-        )
-        self.states.append(states)
-        qkv = tape.rows(channels, step.tokens, torch.float32)
-        mixed = tape.rows(dim, step.tokens, torch.float32, fan=heads)
-        sizes = {
-            "WIDTH": x.width,
-            "CHANNELS": channels,
-            "SLOT": states.shape[1],
-            "PDL": tape.device.overlaps,
-        }
-        history = states.flatten()[heads * layer.key_dim * dim :]
-        convolved = (
-            x.data,
-            qkv.data,
-            floats(layer.taps.transposed().read, taps, channels),
-            history,
-        )
-        rates, step_biases = (floats(w.read, heads) for w in (layer.rate, layer.step_bias))
-        recurred = (x.data, qkv.data, mixed.data, states, rates, step_biases)
-        keys = power_of_two(layer.key_dim)
-        values = min(power_of_two(dim), max(1, 1024 // keys))
-        recurring = sizes | {
-            "KEY_HEADS": layer.key_heads,
-            "VALUE_HEADS": heads,
-            "BK": keys,
-            "BV": values,
-        }
-        recurring |= {"KEY_DIM": layer.key_dim, "VALUE_DIM": dim, "num_warps": 1}
-        convolving = sizes | {"TAPS": taps, "BM": max(16, power_of_two(taps)), "BC": 64}
-
-        def launches(bucket: Bucket) -> list[Launch]:
-            spans = min(bucket.tokens, tape.capacity.outputs, 64)
-            return [
-                Launch(
-                    recurrence.convolve,
-                    (blocks(channels, 64), spans),
-                    *convolved,
-                    step.spans,
-                    **convolving,
-                ),
-                Launch(
-                    recurrence.recur,
-                    (heads * blocks(dim, values), spans),
-                    *recurred,
-                    step.spans,
-                    **recurring,
-                ),
-            ]
-
-        tape.ops.append(launches)
-        out = tape.rows(heads * dim, step.tokens)
-        arguments = (x.data, mixed.data, out.data, floats(layer.norm.gain.read, dim))
-        constants = {"STRIDE": x.width, "CHANNELS": channels, "FAN": heads, "EPS": layer.norm.eps}
-        tape.each_row(recurrence.finish, mixed, *arguments, **constants)
         return out
 
     def _planner(self, layer: Attention) -> Planner:
