@@ -1,4 +1,4 @@
-"""Offline speed on one GPU, on random weights of two real shapes: python -m benchmarks.gpu
+"""Speed on one GPU, on random weights of two real shapes: python -m benchmarks.gpu
 
 Each figure is the median wall time of blocking calls after a warm-up. Prompts are random token
 ids, new for every call, and speculation is off. docs/cuda.md describes the cases.
@@ -45,13 +45,17 @@ def batch(size, seconds):
     return size * 256 / seconds([ids(128) for _ in range(size)], [256] * size)
 
 
-def offline(seconds):
-    """The lengths of nano-vllm's benchmark, which draws each prompt's ids after its length."""
+def offline_lengths():
+    """Those of nano-vllm's benchmark, which draws each prompt's ids after its length."""
     rng = random.Random(0)
     lengths = [
         len([rng.randint(0, 10000) for _ in range(rng.randint(100, 1024))]) for _ in range(256)
     ]
-    outputs = [rng.randint(100, 1024) for _ in range(256)]
+    return lengths, [rng.randint(100, 1024) for _ in range(256)]
+
+
+def offline(seconds):
+    lengths, outputs = offline_lengths()
     return sum(outputs) / seconds([ids(length) for length in lengths], outputs, 0.6)
 
 
@@ -79,6 +83,18 @@ def show(job, case, values, unit):
     print(f"{job:14} {case:11} {median(values):10,.1f} {unit:6} ({runs})", flush=True)
 
 
+def serve(job, folder):
+    """The offline case through `headrace serve`, beside the rate that `measure` left."""
+    from benchmarks.gpu_served import served
+
+    lengths, outputs = offline_lengths()
+    with served(folder, job.partition(":")[2]) as rate:
+        rates = [rate([ids(length) for length in lengths], outputs, 0.6) for _ in range(2)]
+    show(job, "served", rates, "tok/s")
+    if (known := Path(folder, "offline")).exists():
+        show(job, "of offline", [100 * rate / float(known.read_text()) for rate in rates], "%")
+
+
 def measure(engine, job, folder, label, spawned, cases):
     package, quantization = importlib.import_module(engine), job.partition(":")[2] or None
     options = {"speculation": False, "device": "cuda"} if engine == "headrace" else {}
@@ -99,32 +115,39 @@ def measure(engine, job, folder, label, spawned, cases):
     show(job, label, [time.time() - spawned], "s")
     for case in cases:
         run, unit, warm_ups, repeats = CASES[case]
-        show(job, case, [run(seconds) for _ in range(warm_ups + repeats)][warm_ups:], unit)
+        values = [run(seconds) for _ in range(warm_ups + repeats)][warm_ups:]
+        show(job, case, values, unit)
+        Path(folder, case).write_text(str(median(values)))
+
+
+def run_job(engine, job, cases):
+    """Each start is a process, and so is the server. Returns whether all went well."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODELS[job.partition(":")[0]]))
+        caches = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
+        os.environ |= {name: f"{folder}/{name}" for name in caches}
+        os.environ |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+        for label, own in (("start, cold", []), ("start, warm", [c for c in cases if c in CASES])):
+            child = json.dumps([engine, job, folder, label, time.time(), own])
+            command = [sys.executable, "-m", "benchmarks.gpu", "--child", child]
+            if subprocess.run(command, timeout=600).returncode:
+                return False
+        if "served" in cases and engine == "headrace":
+            serve(job, folder)
+    return True
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, cases = argparse.ArgumentParser(description=__doc__), [*CASES, "served"]
     parser.add_argument("--jobs", nargs="+", default=JOBS, help="MODEL, or MODEL:QUANTIZATION")
-    parser.add_argument("--cases", nargs="*", default=list(CASES), choices=CASES)
+    parser.add_argument("--cases", nargs="*", default=cases, choices=cases)
     parser.add_argument("--engine", default="headrace", choices=["headrace", "vllm"])
     parser.add_argument("--child", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
-        return measure(*args.child)
-    failed = False
-    for job in args.jobs:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(MODELS[job.partition(":")[0]]))
-            caches = ("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")
-            environment = {name: f"{folder}/{name}" for name in caches}
-            environment |= {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
-            for label, cases in (("start, cold", []), ("start, warm", args.cases)):
-                child = json.dumps([args.engine, job, folder, label, time.time(), cases])
-                command = [sys.executable, "-m", "benchmarks.gpu", "--child", child]
-                if subprocess.run(command, env=os.environ | environment, timeout=600).returncode:
-                    failed = True
-                    break
-    return sys.exit(failed)
+        measure(*args.child)
+    elif failed := [job for job in args.jobs if not run_job(args.engine, job, args.cases)]:
+        sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
