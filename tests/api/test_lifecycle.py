@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import pickle
 import re
 import signal
 import subprocess
@@ -217,3 +218,32 @@ def test_a_slow_reader_gets_chunks_in_bulk_and_then_the_error(scripted):
             await stream.read()
 
     asyncio.run(main())
+
+
+def test_results_and_errors_can_go_to_another_process_but_an_engine_cannot(scripted):
+    llm = scripted("é")
+    results = llm.generate("Hi", SamplingParams(logprobs=2, prompt_logprobs=1), use_tqdm=False)
+    copy = pickle.loads(pickle.dumps(BatchError("Failed.", results)))
+    assert (str(copy), copy.results) == ("Failed.", results)
+    assert copy.results[0].outputs.logprobs[0].top == results[0].outputs.logprobs[0].top
+    with pytest.raises(TypeError, match="Create it there"):
+        pickle.dumps(llm)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "said"),
+    [
+        ({"use_tqdm": {"enable_thinking": False}}, "use_tqdm .* True or False"),
+        ({"add_generation_prompt": "false"}, "add_generation_prompt .* True or False"),
+        ({"add_special_tokens": "no"}, "add_special_tokens .* True or False"),
+        ({"chat_template_kwargs": ["a"]}, "chat_template_kwargs .* a dict"),
+        ({"chat_template": 5}, "chat_template .* Jinja"),
+        ({"enable_thinking": False}, "in chat_template_kwargs"),
+        ({"stream": True}, "stream_chat"),
+    ],
+)
+def test_a_wrong_keyword_is_named_and_queues_nothing(scripted, keywords, said):
+    llm = scripted()
+    with pytest.raises((InvalidRequestError, TypeError), match=said):
+        llm.chat(HELLO, **keywords)
+    assert not llm.engine.requests

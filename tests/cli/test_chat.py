@@ -1,5 +1,7 @@
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -61,6 +63,8 @@ def test_a_conversation_remembers_until_cleared(engine):
             {"max_model_len": 64, "enable_prefix_caching": False},
         ),
         ("--tensor-parallel-size 1 --dtype half", {"dtype": "half"}),
+        ("-tp 2 --max_num_seqs 3", {"tensor_parallel_size": 2, "max_num_seqs": 3}),
+        ("--pipeline-parallel-size 1 --disable-log-stats", {}),
         ("--kv-cache-memory 4096", {"kv_cache_memory": 4096}),
         ("--kv-cache-memory 2GiB --revision 123", {"kv_cache_memory": "2GiB", "revision": "123"}),
         ('--override-generation-config {"top_k":3}', {"override_generation_config": {"top_k": 3}}),
@@ -74,6 +78,60 @@ def test_flags_become_engine_settings(engine, flags, settings):
 def test_bad_json_names_its_flag(engine):
     error = run("Hi", "--override-generation-config", "top_k=3").exception
     assert isinstance(error, SettingsError) and "--override-generation-config" in str(error)
+
+
+def test_another_engines_flags_get_a_remedy():
+    assert "Merge the adapter" in str(run("Hi", "--enable-lora").exception)
+    assert "first argument" in CliRunner().invoke(app, ["serve", "--model", "m"]).stderr
+
+
+def test_a_servers_parser_is_checked_before_its_model_is_looked_for():
+    result = CliRunner().invoke(app, ["serve", "./none", "--tool-call-parser", "hermez"])
+    assert "hermez" in str(result.exception)
+
+
+SCRIPTED = """
+from headrace.api.frontend import Frontend
+from headrace.cli import main
+from tests.support.scripted import ScriptedEngine
+Frontend.start = lambda settings: Frontend(ScriptedEngine("Nil\\u00e9"), settings)
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "said"),
+    [
+        ("{chat} Hi >&-", 1, "is closed"),
+        ("{chat} <&-", 1, "is closed"),
+        ("{chat} - </dev/null", 1, "is empty"),
+        ("{chat} Hi 1</dev/null", 1, "Cannot write the answer"),
+        ("echo text | {chat} Hi", 0, "left unread"),
+        ("PYTHONIOENCODING=ascii {chat} Hi <&-", 0, "Nil\\xe9"),
+    ],
+)
+def test_unusual_input_and_output_get_a_plain_word(line, status, said):
+    chat = shlex.join([sys.executable, "-c", SCRIPTED, "chat", "m"])
+    root = Path(__file__).parents[2]
+    done = subprocess.run(
+        line.format(chat=chat), shell=True, capture_output=True, text=True, cwd=root
+    )
+    assert done.returncode == status
+    assert said in done.stdout + done.stderr and done.stderr.count("\n") <= 1
+
+
+def test_ctrl_c_at_the_prompt_keeps_the_conversation(engine, monkeypatch):
+    lines = iter(["A", KeyboardInterrupt, "B", EOFError])
+
+    def typed(_):
+        if isinstance(line := next(lines), str):
+            return line
+        raise line
+
+    monkeypatch.setattr("builtins.input", typed)
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    app(["chat", "m"], standalone_mode=False)
+    assert prompts(engine)[-1] == "user\nA\nassistant\nNile.\nuser\nB\nassistant\n"
 
 
 def headrace(*arguments):

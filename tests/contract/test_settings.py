@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from headrace import SettingsError
@@ -25,11 +26,24 @@ def test_arguments_of_vllm_and_fastdeploy_scripts():
         ({"kv_cache_memory": 1, "kv_cache_memory_bytes": 2}, "disagree"),
         ({"enforce_eager": True, "use_cudagraph": True}, "disagree"),
         ({"use_cudagraph": "false"}, "bool"),
+        ({"max_model_len": -1}, "max_model_len cannot be -1"),
+        ({"disable_log_stats": False}, "llm.stats"),
+        ({"enable_lora": True}, "Merge the adapter"),
+        ({"tokenizer_pool_size": None}, "Remove it"),
+        ({"model": None}, "`model`"),
     ],
 )
 def test_refusals_name_the_remedy(arguments, message):
     with pytest.raises(SettingsError, match=message):
         parse_settings({"model": "m"} | arguments)
+
+
+def test_values_as_scripts_hold_them():
+    torch = pytest.importorskip("torch")
+    given = {"dtype": torch.bfloat16, "max_model_len": np.int64(9), "max_num_seqs": None}
+    idle = {"enable_lora": False, "pipeline_parallel_size": 1, "disable_log_stats": True}
+    settings = parse_settings({"model": "m"} | given | idle)
+    assert (settings.dtype, settings.max_model_len, settings.max_num_seqs) == ("bfloat16", 9, 256)
 
 
 def test_an_unset_synonym_erases_nothing():

@@ -120,6 +120,8 @@ def nested(depth):
         (lambda: json.dumps({"prompt": "a", "user": [[]] * bodies.MAX_CONTAINERS}), 413),
         (lambda: b'{"prompt": [%b0]}' % (b"0," * bodies.MAX_ITEMS), 413),
         (lambda: json.dumps({"prompt": "a", "user": "," * bodies.MAX_ITEMS}), 200),
+        (lambda: json.dumps({"prompt": "a", "user": ["[,"] * (bodies.MAX_STRINGS - 3)}), 200),
+        (lambda: json.dumps({"prompt": "a", "user": ["[,"] * (bodies.MAX_STRINGS - 2)}), 413),
         (lambda: iter([b" " * bodies.MAX_BODY_BYTES, b" "]), 413),
         (lambda: '{"prompt": "a"}'.encode("utf-16"), 400),
         (lambda: b'{"prompt": "\xff"}', 400),

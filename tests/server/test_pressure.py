@@ -6,6 +6,7 @@ import json
 import socket
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import anthropic
 import openai
 import pytest
 
+from headrace import Chunk
 from headrace.contract.errors import EngineError
 from headrace.contract.params import SamplingParams
 from headrace.contract.settings import EngineSettings
@@ -118,9 +120,12 @@ def test_a_backlog_is_written_in_turns_with_other_work():
 
     async def main():
         stream = SimpleNamespace(read=lambda: asyncio.sleep(0, []), usage=None)
-        writer = SimpleNamespace(write=lambda chunk: b"%1000d" % chunk, end=lambda _: b"")
+        writer = SimpleNamespace(
+            write=lambda chunk: b"%1000s" % chunk.text.encode(), end=lambda _: b""
+        )
         asyncio.get_running_loop().call_soon(lambda: seen.extend(sent))
-        await EventStream(stream, [*range(1000)], writer)({}, None, send)
+        chunks = [Chunk(0, 0, str(number), [], 0, 0) for number in range(1000)]
+        await EventStream(stream, chunks, writer)({}, None, send)
 
     asyncio.run(main())
     assert b"".join(sent).split() == [b"%d" % number for number in range(1000)]
@@ -157,7 +162,7 @@ def test_a_huge_prompt_is_prepared_beside_other_requests(serve, monkeypatch):
 
     monkeypatch.setattr(Tokenizer, "encode", slow_encode)
     server = serve(ScriptedEngine("Fine"))
-    huge = server.send(TEXT, {"prompt": "word " * 3_000_000})
+    huge = server.send(TEXT, {"prompt": "word " * 300_000})
     assert inside.wait(60)
     assert server.ok(TEXT, prompt="a")["choices"][0]["text"] == "Fine"
     go.set()
@@ -227,3 +232,30 @@ def test_metrics_count_what_was_served(serve):
     assert {n: server.metric(f"vllm:{n}", model_name="scripted") for n in expected} == expected
     assert server.metric("vllm:request_prompt_tokens_bucket", le="2.0") == 1
     assert server.metric("vllm:request_success_total", finished_reason="length") == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (TEXT, {"prompt": "a" * 999, "echo": True, "logprobs": 20}),
+        ("/v1/chat/completions", {"messages": HI, "logprobs": True, "top_logprobs": 20}),
+        ("/v1/responses", {"input": "Hi", "top_logprobs": 20}),
+        ("/generate", {"text": "a" * 999, "top_logprobs_num": 20, "logprob_start_len": 0}),
+    ],
+)
+def test_logprobs_take_memory_in_step_with_the_reply(server, path, body):
+    server.engine.script = "x" * 999
+    server.ok(path, **body)
+    tracemalloc.start()
+    try:
+        size = len(server.ask(path, body).data)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 6 * size
+
+
+def test_text_beyond_any_prompt_is_refused_untokenized(server, monkeypatch):
+    monkeypatch.setattr("headrace.text.tokenizer.Tokenizer.encode", None)
+    reply = server.ask(TEXT, {"prompt": " " * (1 << 21) + "a"})
+    assert reply.json["error"]["code"] == "context_length_exceeded"

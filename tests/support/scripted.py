@@ -15,7 +15,7 @@ from collections import defaultdict
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from headrace.contract.checks import check_request
+from headrace.contract.checks import check_requests
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, TokenizerFiles, TokenLogprobs
 from headrace.contract.errors import EngineError
 
@@ -94,8 +94,7 @@ class ScriptedEngine:
         return self.info
 
     def submit(self, requests, sink):
-        for request in requests:
-            check_request(request, self.info)
+        check_requests(requests, self.info)
         with self._changed:
             if self._failure:
                 raise EngineError(self._failure)

@@ -9,7 +9,8 @@ from typing import Any, Self, Unpack
 from headrace.api.async_stream import AsyncStream
 from headrace.api.base import BaseLLM
 from headrace.api.job import Job
-from headrace.api.prepare import ChatOptions, Options, Params, prepare, prepare_chat, tokenize
+from headrace.api.options import ChatOptions, Options, Params
+from headrace.api.prepare import prepare, prepare_chat, tokenize
 from headrace.api.prompts import Conversations, Prompts
 from headrace.api.results import Chunk, RequestOutput
 from headrace.contract.errors import InvalidRequestError

@@ -1,7 +1,7 @@
 """What `LLM` and `AsyncLLM` have in common: starting, describing and closing an engine."""
 
 import os
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from headrace.api.frontend import Frontend
 from headrace.contract.engine import Engine, EngineInfo, EngineStats
@@ -58,6 +58,12 @@ class BaseLLM:
     def close(self) -> None:
         """Fail unfinished calls, end the engine's threads and free its memory."""
         self.frontend.engine.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An engine cannot be copied or sent to another process. Create it there, or share it "
+            "between threads; data_parallel_size runs several copies."
+        )
 
     def __enter__(self) -> Self:
         return self

@@ -1,9 +1,10 @@
 """Renders a conversation, and works out how the reply to it will be laid out."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any
 
 from headrace.api.job import Reading
+from headrace.api.options import ChatOptions
 from headrace.contract.errors import InvalidRequestError
 from headrace.text.files import resolve_chat_template
 from headrace.text.fit import fit, reads_tools, tool_variable
@@ -11,22 +12,10 @@ from headrace.text.messages import Message, read_messages
 from headrace.text.reasoning import ThinkingFormat, thinking_format
 from headrace.text.template import as_parts
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools import HERMES, ToolChoice, read_tools, tool_format
+from headrace.text.tools import HERMES, read_tools, tool_format
 
 if TYPE_CHECKING:
     from headrace.text.response_template import ResponseTemplate
-
-ContentFormat = Literal["auto", "string", "openai"]
-
-
-class ChatArguments(TypedDict, total=False):
-    chat_template: str | None
-    chat_template_content_format: ContentFormat
-    add_generation_prompt: bool | None  # None: unless the final message is continued
-    continue_final_message: bool
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: ToolChoice | None
-    parallel_tool_calls: bool
 
 
 class ChatRenderer:
@@ -38,12 +27,12 @@ class ChatRenderer:
         reasoning_parser: str | None,
         tool_call_parser: str | None,
         variables: Mapping[str, Any] | None,
-        arguments: ChatArguments,
+        arguments: ChatOptions,
     ) -> None:
         self.tools = read_tools(
             arguments.get("tools"),
             arguments.get("tool_choice"),
-            arguments.get("parallel_tool_calls", True),
+            arguments.get("parallel_tool_calls") is not False,
         )
         source = arguments.get("chat_template")
         source = None if source is None else resolve_chat_template(source)

@@ -3,7 +3,8 @@
 import time
 
 from headrace.api.job import Job
-from headrace.api.results import Chunk, Logprob, Logprobs
+from headrace.api.logprobs import Logprobs
+from headrace.api.results import Chunk
 from headrace.contract.engine import Delta, Request, TokenLogprobs
 from headrace.contract.errors import EngineError, InvalidRequestError
 from headrace.text.detokenize import Detokenizer
@@ -133,12 +134,4 @@ class Choice:
         chunk.finish_reason = reason
 
     def _logprobs(self, token: int, scores: TokenLogprobs) -> Logprobs:
-        ranks = range(1, len(scores.top_ids) + 1)
-        top = [*map(self._logprob, scores.top_ids, scores.top_logprobs, ranks)]
-        return Logprobs(self._logprob(token, scores.logprob, scores.rank), top)
-
-    def _logprob(self, token: int, logprob: float, rank: int) -> Logprob:
-        if self.job.texts is None:
-            return Logprob(logprob, rank, None, token, b"")
-        piece = self.job.texts.pieces[token]
-        return Logprob(logprob, rank, piece.decode(errors="replace"), token, piece)
+        return Logprobs(token, scores, None if self.job.texts is None else self.job.texts.pieces)

@@ -1,25 +1,25 @@
 """Prompts that are too long: refusing huge ones quickly, and truncating when asked to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from headrace.contract.errors import ContextLengthError
 from headrace.contract.params import SamplingParams
 
 _ALWAYS_COUNTED_CHARS = 1 << 16
 _COUNTABLE_CHARS = 1 << 21
+_MOST_CHARS_A_TOKEN = 16  # on average; prose and code have about 4
 
 
 def encode_within(encode: Callable[[str], list[int]], text: str, context_tokens: int) -> list[int]:
     """Encode `text`, giving up as soon as a part of it is far too long for the context."""
-    chars = max(_ALWAYS_COUNTED_CHARS, 16 * context_tokens)
-    while chars < len(text):
+    check_countable(len(text), context_tokens)
+    for chars in _trial_lengths(text, context_tokens):
         if (count := len(encode(text[:chars]))) > 2 * context_tokens:
             raise ContextLengthError(
                 f"The prompt is too long: of its {len(text)} characters, the first {chars} alone "
                 f"make {count} tokens, in a context of {context_tokens}. Shorten it.",
                 "prompt",
             )
-        chars *= 4
     return encode(text)
 
 
@@ -27,21 +27,28 @@ def encode_kept_end(
     encode: Callable[[str], list[int]], text: str, params: SamplingParams, context_tokens: int
 ) -> list[int]:
     """Encode the end of `text` that truncation keeps, with ample text to spare."""
-    chars = max(_ALWAYS_COUNTED_CHARS, 16 * context_tokens)
-    while chars < len(text):
+    for chars in _trial_lengths(text, context_tokens):
+        check_countable(chars, context_tokens)
         token_ids = encode(text[:chars] if params.truncation_side == "right" else text[-chars:])
-        if len(token_ids) > 2 * context_tokens + 1024:
+        if len(token_ids) > context_tokens + 1024:
             return token_ids
-        chars *= 4
+    check_countable(len(text), context_tokens)
     return encode(text)
 
 
-def check_countable(text: str, context_tokens: int) -> None:
-    """Encoding takes about 100 bytes of memory for each character."""
-    if len(text) > (most := max(_COUNTABLE_CHARS, 8 * context_tokens)):
+def _trial_lengths(text: str, context_tokens: int) -> Iterator[int]:
+    chars = max(_ALWAYS_COUNTED_CHARS, _MOST_CHARS_A_TOKEN * context_tokens)
+    while chars < len(text):
+        yield chars
+        chars *= 4
+
+
+def check_countable(chars: int, context_tokens: int) -> None:
+    """Encoding takes at least 100 bytes of memory for each character."""
+    if chars > (most := max(_COUNTABLE_CHARS, _MOST_CHARS_A_TOKEN * context_tokens)):
         raise ContextLengthError(
-            f"The text has {len(text)} characters, and at most {most} are tokenized at once. "
-            "Send it in parts.",
+            f"The prompt is too long: it needs {chars} characters tokenized, and the limit is "
+            f"{most}, in a context of {context_tokens} tokens. Shorten it.",
             "prompt",
         )
 

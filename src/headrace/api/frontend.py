@@ -26,7 +26,7 @@ class Frontend:
         self.engine = engine
         self.info = engine.describe()
         self.settings = settings or self.info.settings or EngineSettings(model=self.info.model)
-        _check_parsers(self.settings)
+        check_parsers(self.settings)
         self.tokenizer = Tokenizer(self.info.tokenizer) if self.info.tokenizer else None
         self.defaults = default_params(self.info)
         self.seeds = random.Random(self.settings.seed)
@@ -37,7 +37,7 @@ class Frontend:
     @classmethod
     def start(cls, settings: EngineSettings) -> Self:
         """Start an engine, which closes when the front end is dropped or the program ends."""
-        _check_parsers(settings)  # before the wait for loading
+        check_parsers(settings)  # before the wait for loading
         engine = _start_engine(settings)
         try:
             frontend = cls(engine, settings)
@@ -79,6 +79,6 @@ def _start_engine(settings: EngineSettings) -> Engine:
     return start_processes(settings)
 
 
-def _check_parsers(settings: EngineSettings) -> None:
+def check_parsers(settings: EngineSettings) -> None:
     thinking_format(settings.reasoning_parser, "")
     tool_format(settings.tool_call_parser, "")

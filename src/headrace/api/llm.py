@@ -5,7 +5,8 @@ from typing import Any, Unpack
 
 from headrace.api.base import BaseLLM
 from headrace.api.job import Job
-from headrace.api.prepare import ChatOptions, Options, Params, prepare, prepare_chat
+from headrace.api.options import ChatOptions, Options, Params, check_kind
+from headrace.api.prepare import prepare, prepare_chat
 from headrace.api.prompts import Conversations, Prompts
 from headrace.api.results import RequestOutput
 from headrace.api.stream import Stream
@@ -60,6 +61,7 @@ class LLM(BaseLLM):
         return Stream(self.frontend.engine, jobs, self.frontend)
 
     def _run(self, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
+        check_kind("use_tqdm", use_tqdm)
         with self._submit(jobs) as stream:
             if not use_tqdm or not jobs:
                 return stream.results()

@@ -1,13 +1,16 @@
 """SGLang's `/generate` call, without HTTP. The server's route and in-process programs share it."""
 
+import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct, to_builtins
 
 from headrace.api.async_stream import AsyncStream
 from headrace.api.base import BaseLLM
+from headrace.api.logprobs import Logprob, Logprobs
 from headrace.api.prompts import list_prompts, one_each
-from headrace.api.results import Chunk, Logprob, Logprobs
+from headrace.api.results import Chunk, is_heavy
 from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import SamplingParams, StructuredOutputsParams
 
@@ -123,8 +126,14 @@ class NativeRequest(Struct):
 class NativeReplies:
     """One for each choice of each prompt. Everything in a reply is cumulative."""
 
-    def __init__(self, request: NativeRequest, stream: AsyncStream) -> None:
-        self._stream, self._jobs = stream, stream.batch.jobs
+    def __init__(
+        self,
+        request: NativeRequest,
+        stream: AsyncStream,
+        pack: Callable[[list[Any]], Any] = lambda scores: scores,
+    ) -> None:
+        """`pack` is given each position's scores, and returns what the reply keeps of them."""
+        self._stream, self._jobs, self._pack = stream, stream.batch.jobs, pack
         self._with_text = bool(request.return_text_in_logprobs)
         self._replies: dict[tuple[int, int], dict[str, Any]] = {}
         names = one_each("rid", request.rid, len(self._jobs))
@@ -149,7 +158,10 @@ class NativeReplies:
         with self._stream as stream:
             while chunks := await stream.read():
                 for chunk in chunks:
-                    self.add(chunk)
+                    if is_heavy(chunk):
+                        await asyncio.to_thread(self.add, chunk)
+                    else:
+                        self.add(chunk)
         return list(self._replies.values())
 
     def add(self, chunk: Chunk) -> dict[str, Any] | None:
@@ -184,9 +196,9 @@ class NativeReplies:
         return reply | {"index": self._places[key]} if len(self._places) > 1 else reply
 
     def _score(self, meta: dict[str, Any], side: str, position: Logprobs) -> None:
-        meta[f"{side}_token_logprobs"].append(self._triple(position.chosen))
+        meta[f"{side}_token_logprobs"].append(self._pack(self._triple(position.chosen)))
         if (top := meta.get(f"{side}_top_logprobs")) is not None:
-            top.append([*map(self._triple, position.top)])
+            top.append(self._pack([*map(self._triple, position.top)]))
 
     def _triple(self, entry: Logprob) -> list[Any]:
         return [entry.logprob, entry.token_id, entry.decoded_token if self._with_text else None]

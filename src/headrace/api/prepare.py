@@ -5,14 +5,15 @@ Long texts and grammars are handled without the GIL, so a thread can do this bes
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, TypedDict, Unpack, cast
+from typing import Any, Unpack, cast
 
 from msgspec.structs import replace
 
-from headrace.api.chat import ChatArguments, ChatRenderer, find_thinking, thinking_ahead
+from headrace.api.chat import ChatRenderer, find_thinking, thinking_ahead
 from headrace.api.fitting import check_countable, encode_kept_end, encode_within, truncate
 from headrace.api.frontend import Frontend
 from headrace.api.job import Job, Reading
+from headrace.api.options import ChatOptions, Options, Params, check_kind, check_options
 from headrace.api.prompts import (
     Conversations,
     Prompt,
@@ -31,26 +32,12 @@ from headrace.text.detokenize import Texts
 from headrace.text.messages import Message
 from headrace.text.tools import HERMES
 
-Params = SamplingParams | Sequence[SamplingParams | None] | None
-
-
-class Options(TypedDict, total=False):
-    priority: int | Sequence[int] | None  # lower goes first
-    cache_salt: str | None  # chosen by the caller
-    cache_scope: str  # chosen by a server, for each of its tenants
-    add_special_tokens: bool | None  # None: yes for text; no for chat, whose template has them
-    separate_reasoning: bool | None  # None: yes for chat; for text, if `reasoning_parser` is set
-
-
-class ChatOptions(Options, ChatArguments, total=False):
-    pass
-
 
 def prepare(
     frontend: Frontend, prompts: Prompts, params: Params = None, **options: Unpack[Options]
 ) -> list[Job]:
     """One job for each prompt, or an error if any is wrong."""
-    _refuse_unknown(options, Options.__optional_keys__)
+    check_options(options, Options.__optional_keys__)
     return _Call(frontend, None, cast(ChatOptions, options)).jobs(list_prompts(prompts), params)
 
 
@@ -61,7 +48,7 @@ def prepare_chat(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **options: Unpack[ChatOptions],
 ) -> list[Job]:
-    _refuse_unknown(options, ChatOptions.__optional_keys__)
+    check_options(options, ChatOptions.__optional_keys__)
     prompts = [Prompt(messages=conversation or []) for conversation in list_conversations(messages)]
     return _Call(frontend, chat_template_kwargs, options).jobs(prompts, params)
 
@@ -72,17 +59,9 @@ def tokenize(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **options: Unpack[ChatOptions],
 ) -> list[int]:
-    _refuse_unknown(options, ChatOptions.__optional_keys__)
+    check_options(options, ChatOptions.__optional_keys__)
     given = Prompt(text=prompt) if isinstance(prompt, str) else Prompt(messages=prompt)
     return _Call(frontend, chat_template_kwargs, options).tokenize(given)
-
-
-def _refuse_unknown(options: Mapping[str, Any], known: frozenset[str]) -> None:
-    if unknown := options.keys() - known:
-        raise TypeError(
-            f"Unknown argument {min(unknown)!r}. Sampling values belong in SamplingParams; "
-            f"the other arguments are {', '.join(sorted(known))}."
-        )
 
 
 class _Call:
@@ -91,6 +70,7 @@ class _Call:
     def __init__(
         self, frontend: Frontend, variables: Mapping[str, Any] | None, options: ChatOptions
     ) -> None:
+        check_kind("chat_template_kwargs", variables)
         self._frontend, self._variables, self._options = frontend, variables, options
         self._resolved: dict[int, Resolved] = {}  # by the id of the user's params
         self._grammars: dict[int, str | None] = {}  # by the id of the constraint
@@ -111,7 +91,7 @@ class _Call:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         text = self._render(prompt)[0] or ""
-        check_countable(text, self._frontend.info.max_model_len)
+        check_countable(len(text), self._frontend.info.max_model_len)
         return self._encoder(prompt)(text)
 
     def _resolve(self, given: Any) -> Resolved:

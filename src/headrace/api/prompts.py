@@ -84,7 +84,7 @@ def read_prompt(given: Any) -> Prompt:
         return Prompt(text, None if ids is None else _token_ids(ids), cache_salt=salt)
     raise InvalidRequestError(
         "A prompt dict takes prompt, prompt_token_ids or messages, and perhaps cache_salt; "
-        f"got the keys {list(given)!r:.200}.",
+        f"got the keys {list(given)!r:.200}. For a list of messages, call chat.",
         "prompt",
     )
 

@@ -5,29 +5,12 @@ from typing import Any, Literal
 
 from msgspec import Struct, to_builtins
 
+from headrace.api.logprobs import Logprob as Logprob
+from headrace.api.logprobs import Logprobs
 from headrace.contract.errors import InvalidRequestError
 from headrace.text.tool_parser import ToolCallDelta
 
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
-
-
-class Logprob(Struct, frozen=True, gc=False):
-    logprob: float  # from before temperature, penalties and constraints
-    rank: int  # 1 is the likeliest
-    decoded_token: str | None  # None without a tokenizer; U+FFFD stands for part of a character
-    token_id: int
-    token_bytes: bytes
-
-
-class Logprobs(dict[int, Logprob]):
-    """One position, by token id: the token that stands there, then the likeliest ones."""
-
-    __slots__ = ("chosen", "top")
-
-    def __init__(self, chosen: Logprob, top: list[Logprob]) -> None:
-        super().__init__((entry.token_id, entry) for entry in (chosen, *top))
-        self.chosen = chosen
-        self.top = top
 
 
 class Chunk(Struct, gc=False):
@@ -48,6 +31,11 @@ class Chunk(Struct, gc=False):
     finish_reason: FinishReason | None = None  # set on a choice's last chunk
     stop_reason: str | int | None = None  # the stop string or stop token id that was met
     error: Exception | None = None  # streams raise it, so only callbacks see it
+
+
+def is_heavy(chunk: Chunk) -> bool:
+    """Whether spelling it out would hold up an event loop."""
+    return chunk.prompt_logprobs is not None and len(chunk.prompt_logprobs) > 256
 
 
 class Usage(Struct, frozen=True):
@@ -181,3 +169,7 @@ class BatchError(InvalidRequestError):
     def __init__(self, message: str, results: list[RequestOutput]) -> None:
         super().__init__(message)
         self.results = results
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A process pool hangs on an error that it cannot rebuild."""
+        return BatchError, (str(self), self.results)

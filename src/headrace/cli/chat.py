@@ -1,13 +1,16 @@
 """`headrace chat`: one streamed answer, or a conversation."""
 
+import contextlib
+import fcntl
 import io
 import sys
+import termios
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from headrace.cli.engine_flags import with_engine_flags
-from headrace.contract.errors import InvalidRequestError
+from headrace.contract.errors import HeadraceError, InvalidRequestError
 from headrace.contract.settings import EngineSettings
 
 if TYPE_CHECKING:
@@ -39,15 +42,31 @@ def chat(
 
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p)
     opening = [{"role": "system", "content": system}] if system is not None else []
+    if sys.stdout is None or (sys.stdin is None and prompt in (None, "-")):
+        raise HeadraceError("Standard input or output is closed. Connect it to a file or terminal.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     if prompt in (None, "-") and isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     if prompt == "-":
         prompt = sys.stdin.read()
+    if prompt is not None and not prompt.strip():
+        raise HeadraceError("The prompt is empty. Give some text, or no PROMPT for a conversation.")
     with LLM.from_settings(settings) as llm:
         if prompt is None:
             _converse(llm, opening, params)
-        else:
-            _answer(llm, [*opening, {"role": "user", "content": prompt}], params)
+            return
+        if _input_waits():
+            _note("Standard input is left unread. To make it the prompt, give - as PROMPT.")
+        _answer(llm, [*opening, {"role": "user", "content": prompt}], params)
+
+
+def _input_waits() -> bool:
+    """Asks without reading: the input may be a calling script's own, or may never end."""
+    with contextlib.suppress(OSError, AttributeError):
+        waiting = fcntl.ioctl(sys.stdin.fileno(), termios.FIONREAD, bytes(4))
+        return any(waiting) and not sys.stdin.isatty()
+    return False
 
 
 def _converse(llm: "LLM", opening: list[dict[str, Any]], params: "SamplingParams") -> None:
@@ -62,6 +81,11 @@ def _converse(llm: "LLM", opening: list[dict[str, Any]], params: "SamplingParams
             line = input("> " if interactive else "").strip()
         except EOFError:
             return
+        except KeyboardInterrupt:  # perhaps meant for an answer that has just ended
+            if not interactive:
+                raise
+            _note("\nCtrl-D leaves.")
+            continue
         if line == "/clear":
             messages = opening
         elif line:
@@ -85,11 +109,21 @@ def _answer(llm: "LLM", messages: list[dict[str, Any]], params: "SamplingParams"
             if thinking and (chunk.text or chunk.finish_reason):
                 typer.echo(err=True)
                 thinking = False
-            print(chunk.text, end="\n" if chunk.finish_reason else "", flush=True)
+            _print(chunk.text + "\n" if chunk.finish_reason else chunk.text)
             pieces.append(chunk.text)
             if chunk.finish_reason == "length":
                 _note("The answer was cut short by --max-tokens or the context's length.")
     return "".join(pieces)
+
+
+def _print(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:  # as behind `| head`, for which typer exits quietly
+        raise
+    except OSError as error:
+        sys.stdout = None  # or Python would try again at exit
+        raise HeadraceError(f"Cannot write the answer: {error}. Send it elsewhere.") from None
 
 
 def _note(text: str) -> None:

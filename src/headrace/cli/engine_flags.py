@@ -10,12 +10,17 @@ import typer
 from msgspec import inspect as types
 
 from headrace.contract.errors import SettingsError
-from headrace.contract.settings import EngineSettings, parse_settings
+from headrace.contract.settings import REFUSED, EngineSettings, parse_settings
 
 _SCALARS: dict[type[types.Type], type] = {
     types.BoolType: bool,
     types.IntType: int,
     types.FloatType: float,
+}
+_SPELLINGS = {
+    "tensor_parallel_size": ("--tensor-parallel-size", "-tp"),
+    "data_parallel_size": ("--data-parallel-size", "-dp"),
+    "disable_log_stats": ("--disable-log-stats",),
 }
 
 
@@ -23,14 +28,16 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replace the command's first parameter, its `EngineSettings`, with MODEL and the flags."""
     struct = types.type_info(EngineSettings)
     assert isinstance(struct, types.StructType)
+    foreign = [name for name in REFUSED if name not in EngineSettings.__struct_fields__]
 
     @functools.wraps(command)
-    def run(**arguments: Any) -> None:
+    def run(model_flag: None, **arguments: Any) -> None:
         given = {
             field.name: _parse(field, value)
             for field in struct.fields
             if (value := arguments.pop(field.name)) is not None
         }
+        given |= {name: arguments.pop(name) for name in foreign}
         command(parse_settings(given), **arguments)
 
     own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
@@ -38,6 +45,8 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         *(_parameter(field) for field in struct.fields if field.required),
         *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own),
         *(_parameter(field) for field in struct.fields if not field.required),
+        *map(_foreign, foreign),
+        _flag("model_flag", str, "--model", "--model-path", hidden=True, callback=_refuse_model),
     ]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -70,11 +79,24 @@ def _parameter(field: types.Field) -> inspect.Parameter:
     if field.default is not None:
         help = f"{help or ''} Default: {field.default}.".lstrip()
     scalar = str if others else _SCALARS.get(type(first), str)
-    # None marks a flag that was not given, so that the defaults stay in one place.
-    option: Any = Annotated[scalar | None, typer.Option(help=help, metavar=metavar)]
-    return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option
-    )
+    return _flag(field.name, scalar, *_SPELLINGS.get(field.name, ()), help=help, metavar=metavar)
+
+
+def _flag(name: str, kind: type, *spellings: str, **about: Any) -> inspect.Parameter:
+    """None marks a flag that was not given, so that the defaults stay in one place."""
+    option: Any = Annotated[kind | None, typer.Option(*spellings, **about)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
+
+
+def _foreign(name: str) -> inspect.Parameter:
+    """Another engine's flag, which `parse_settings` refuses with a remedy."""
+    harmless, _ = REFUSED[name]
+    return _flag(name, str if harmless is None else type(harmless), hidden=True)
+
+
+def _refuse_model(model: str | None) -> None:
+    if model is not None:
+        raise typer.BadParameter("Give the model as the first argument, with no flag.")
 
 
 def _parse(field: types.Field, value: Any) -> Any:

@@ -31,6 +31,10 @@ def serve(
     from headrace.cluster.start import start_processes
     from headrace.server.run import serve_http
 
+    if settings.reasoning_parser or settings.tool_call_parser:
+        from headrace.api.frontend import check_parsers
+
+        check_parsers(settings)  # before the wait for loading
     listen = None if zmq_server_port is None else Address(options.host, zmq_server_port)
     if listen and options.api_keys and not cluster_secret:
         raise SettingsError(

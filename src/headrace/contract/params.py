@@ -14,6 +14,7 @@ MAX_CHOICES = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_PATTERNS = 16
 MAX_BAD_WORDS = 10_000
+MAX_LISTED_IDS = 400_000  # more than any vocabulary has
 MAX_PHRASE_CHARS = 1024  # of one stop string or bad word
 MAX_COUNT = 2**31 - 1
 
@@ -147,7 +148,7 @@ class SamplingParams(Struct, kw_only=True, repr_omit_defaults=True):
             self.bad_words = _phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
         for name in ("stop_token_ids", "allowed_token_ids"):
             if (value := getattr(self, name)) is not None:
-                ids = _items(name, value, "a list of token ids")
+                ids = _items(name, value, "a list of token ids", MAX_LISTED_IDS)
                 setattr(self, name, [check_integer(name, id, 0, MAX_COUNT) for id in ids])
         if self.logit_bias is not None:
             self.logit_bias = _logit_bias(self.logit_bias)
@@ -189,16 +190,16 @@ def _number(name: str, value: Any, low: float, high: float) -> float:
     return float(value)
 
 
-def _items(name: str, value: Any, wanted: str) -> list[Any]:
+def _items(name: str, value: Any, wanted: str, most: int = MAX_COUNT) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         _refuse(name, value, wanted)
-    return list(value)
+    if len(items := list(value)) > most:
+        raise InvalidRequestError(f"{name} has {len(items)} items; give at most {most}.", name)
+    return items
 
 
 def _phrases(name: str, value: Any, most: int) -> list[str]:
-    phrases = [value] if isinstance(value, str) else _items(name, value, "a list of strings")
-    if len(phrases) > most:
-        raise InvalidRequestError(f"{name} has {len(phrases)} strings; give at most {most}.", name)
+    phrases = [value] if isinstance(value, str) else _items(name, value, "a list of strings", most)
     for phrase in phrases:
         if not isinstance(phrase, str) or not 0 < len(phrase) <= MAX_PHRASE_CHARS:
             _refuse(name, phrase, f"text of 1 to {MAX_PHRASE_CHARS} characters")

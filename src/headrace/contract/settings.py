@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Mapping
+from numbers import Integral, Real
 from typing import Annotated, Any, Literal, get_type_hints
 
 import msgspec
@@ -139,7 +140,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
         float, Meta(ge=0, description="GiB allowed for swapping, of which headrace uses none.")
     ] = 0
     disable_log_stats: Annotated[
-        bool, Meta(description="No periodic statistics are logged either way: see /metrics.")
+        bool, Meta(description="No periodic statistics are logged: see /metrics.")
     ] = True
     enable_logprob: Annotated[bool, Meta(description="Logprobs are always available.")] = True
     guided_decoding_backend: Annotated[
@@ -155,37 +156,72 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
 
 
 _SYNONYMS = {"kv_cache_memory_bytes": "kv_cache_memory", "use_cudagraph": "enforce_eager"}
-_REFUSED = {
-    "ips": "For several machines, start Ray on them and give ray_address to one script.",
-    "kv_cache_ratio": "Prefill and decode share one pool: set its size with kv_cache_memory.",
-    "speculative_config": "Speculation is on by default and needs no draft model.",
-    "splitwise_role": "Any worker can take either role.",
+# Each with the one value that asks for nothing, if it has one, and a remedy for the others.
+REFUSED: dict[str, tuple[Any, str]] = {
+    "cpu_offload_gb": (0, "To fit a larger model, set quantization or tensor_parallel_size."),
+    "disable_log_stats": (True, "Read llm.stats(), or a server's /metrics."),
+    "distributed_executor_backend": ("mp", "To run on Ray, set ray_address."),
+    "download_dir": (None, "Set the environment variable HF_HUB_CACHE."),
+    "enable_lora": (False, "Merge the adapter into the checkpoint."),
+    "ips": (None, "For several machines, start Ray on them and give ray_address to one script."),
+    "kv_cache_ratio": (None, "Prefill and decode share one pool, whose size is kv_cache_memory."),
+    "pipeline_parallel_size": (1, "To spread a model out, set tensor_parallel_size."),
+    "speculative_config": (None, "Speculation is on by default and needs no draft model."),
+    "splitwise_role": ("mixed", "Any worker can take either role."),
+    "task": ("generate", "Models only generate text."),
+    # SGLang's:
+    "context_length": (None, "Set max_model_len."),
+    "dp_size": (1, "Set data_parallel_size."),
+    "mem_fraction_static": (None, "Set gpu_memory_utilization or kv_cache_memory."),
+    "tp_size": (1, "Set tensor_parallel_size."),
 }
 
 
 def parse_settings(arguments: Mapping[str, Any]) -> EngineSettings:
-    """Check keyword arguments as users write them."""
-    arguments = dict(arguments)
+    """Check keyword arguments as users write them. None leaves one at its default."""
+    _check_names(arguments)
+    given = {name: _plain(value) for name, value in arguments.items() if value is not None}
     for synonym, name in _SYNONYMS.items():
-        if (value := arguments.pop(synonym, None)) is None:
+        if (value := given.pop(synonym, None)) is None:
             continue
         if name == "enforce_eager" and isinstance(value, bool):
             value = not value
-        if arguments.get(name) not in (None, value):
+        if given.setdefault(name, value) != value:
             raise SettingsError(f"{synonym} and {name} set one thing, and disagree. Remove one.")
-        arguments[name] = value
-    for name, reason in _REFUSED.items():
-        if arguments.pop(name, None) not in (None, "mixed"):
-            raise SettingsError(f"headrace has no {name}. {reason} Remove the argument.")
-    known = EngineSettings.__struct_fields__
-    for name in arguments:
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-            raise SettingsError(f"Unknown engine argument {name!r}. Did you mean {nearest!r}?")
-    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in arguments.items()}
+    for name, (harmless, remedy) in REFUSED.items():
+        if (value := given.pop(name, harmless)) != harmless:
+            raise SettingsError(f"{name}={value!r:.80} is not supported; remove it. {remedy}")
     try:
-        return msgspec.convert(plain, EngineSettings)
+        return msgspec.convert(given, EngineSettings)
     except msgspec.ValidationError as error:
-        hints = get_type_hints(EngineSettings, include_extras=True)
-        help_ = [hints[n].__metadata__[0].description for n in known if f"`$.{n}`" in str(error)]
-        raise SettingsError(" ".join([f"Bad engine argument: {error}.", *help_])) from None
+        cause, _, place = str(error).rpartition(" - at `$.")
+        if not cause or (name := place.rstrip("`")) not in given:
+            raise SettingsError(f"Correct the engine's arguments: {error}.") from None
+        about = get_type_hints(EngineSettings, include_extras=True)[name].__metadata__[0]
+        raise SettingsError(
+            f"{name} cannot be {given[name]!r:.80} ({cause}). {about.description}"
+        ) from None
+
+
+def _check_names(arguments: Mapping[str, Any]) -> None:
+    known = EngineSettings.__struct_fields__
+    for name in arguments.keys() - {*known, *_SYNONYMS, *REFUSED}:
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+        advice = f"Did you mean {nearest[0]!r}?" if nearest else "Remove it."
+        raise SettingsError(
+            f"Unknown engine argument {name!r}. {advice} `headrace chat --help` lists them all."
+        )
+
+
+def _plain(value: Any) -> Any:
+    """Scripts pass paths, NumPy's numbers and PyTorch's dtypes."""
+    match value:
+        case os.PathLike():
+            return os.fspath(value)
+        case bool():
+            return value
+        case Integral():
+            return int(value)
+        case Real():
+            return float(value)
+    return str(value).removeprefix("torch.") if type(value).__module__ == "torch" else value

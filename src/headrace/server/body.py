@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import re
 from itertools import accumulate
 from typing import Any
 
@@ -14,10 +13,13 @@ from headrace.server.errors import HttpError
 
 MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 128
-MAX_CONTAINERS = 200_000  # arrays and objects, each of which costs far more than its two bytes
-MAX_ITEMS = 2_000_000  # in all of those; building them holds the GIL
+# Decoding holds the GIL, and so pauses every stream. These keep that short.
+MAX_CONTAINERS = 200_000  # arrays and objects
+MAX_STRINGS = 400_000  # keys included; enough to bias every token of the largest vocabularies
+MAX_ITEMS = 2_000_000
 UPLOAD_TIMEOUT_S = 120
 
+_SLICE_BYTES = 1 << 17  # scanned without a pause
 _NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{},'})
 
 
@@ -51,16 +53,21 @@ def decode_object(data: bytes, what: str = "The body") -> dict[str, Any]:
 
 def _check_structure(data: bytes, what: str) -> None:
     """Looks at the punctuation outside strings, before any object is built for it."""
-    if data.count(b"[") + data.count(b"{") <= MAX_DEPTH and data.count(b",") < MAX_ITEMS:
+    if len(data) < min(MAX_STRINGS, MAX_ITEMS) and sum(map(data.count, b"[{")) <= MAX_DEPTH:
         return
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
-    marks = re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""), count=MAX_ITEMS)
-    brackets = marks.replace(b",", b"")
-    if len(brackets) > 2 * MAX_CONTAINERS or len(marks) - len(brackets) >= MAX_ITEMS:
-        raise HttpError(
-            413,
-            f"{what} has over {MAX_CONTAINERS} arrays and objects, or over {MAX_ITEMS} items in "
-            "them. Send less at a time.",
-        )
+    data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    brackets, quotes, commas = bytearray(), 0, 0
+    for start in range(0, len(data), _SLICE_BYTES):
+        parts = data[start : start + _SLICE_BYTES].translate(None, _NOT_STRUCTURE).split(b'"')
+        marks = b"".join(parts[quotes % 2 :: 2])
+        brackets += marks.replace(b",", b"")
+        quotes += len(parts) - 1
+        commas += marks.count(b",")
+        if len(brackets) > 2 * MAX_CONTAINERS or quotes > 2 * MAX_STRINGS or commas >= MAX_ITEMS:
+            raise HttpError(
+                413,
+                f"{what} has over {MAX_CONTAINERS} arrays and objects, {MAX_STRINGS} strings or "
+                f"{MAX_ITEMS} items. Send less at a time.",
+            )
     if max(accumulate(1 if mark in b"[{" else -1 for mark in brackets), default=0) > MAX_DEPTH:
         raise InvalidRequestError(f"{what} is nested over {MAX_DEPTH} deep. Flatten it.")

@@ -19,7 +19,7 @@ from headrace.server.metrics import Stopwatch
 from headrace.server.service import Service
 
 MAX_SEQUENCES = 4096  # of one request: its prompts times its choices
-MAX_PROMPT_LOGPROBS = 4_000_000  # in one reply; a short request can ask for gigabytes of them
+MAX_PROMPT_ENTRIES = 4_000_000  # in one reply; a short request can ask for gigabytes of them
 MAX_ID_CHARS = 256  # every frame of a stream repeats the id
 _LIGHT_BODY_BYTES = 1 << 18
 
@@ -76,12 +76,7 @@ class Call:
 
     def submit(self, jobs: Sequence[Job], by_token: bool = False) -> AsyncStream:
         self.admit(sum(len(job.requests) for job in jobs))
-        if (count := sum(map(_prompt_logprobs, jobs))) > MAX_PROMPT_LOGPROBS:
-            raise InvalidRequestError(
-                f"The reply would hold {count} logprobs of prompts, and the limit is "
-                f"{MAX_PROMPT_LOGPROBS}. Ask for fewer prompts, choices or alternatives.",
-                "logprobs",
-            )
+        _check_reply_size(sum(map(_prompt_logprobs, jobs)), "logprobs")
         self._streams.append(stream := self.llm.submit(jobs, by_token))
         stream.watch(Stopwatch(self.service.metrics, stream.batch, self._arrival))
         return stream
@@ -104,6 +99,20 @@ def check_id(param: str, given: str | None) -> str | None:
     if given and len(given) > MAX_ID_CHARS:
         raise InvalidRequestError(f"{param} is over {MAX_ID_CHARS} characters. Shorten it.", param)
     return given
+
+
+def check_echoes(jobs: Sequence[Job]) -> None:
+    """For a reply in which every choice repeats its prompt."""
+    _check_reply_size(sum(len(job.prompt_token_ids) * len(job.requests) for job in jobs), "n")
+
+
+def _check_reply_size(entries: int, param: str) -> None:
+    if entries > MAX_PROMPT_ENTRIES:
+        raise InvalidRequestError(
+            f"The reply would hold {entries} tokens or logprobs of prompts, and the limit is "
+            f"{MAX_PROMPT_ENTRIES}. Ask for fewer prompts, choices or alternatives.",
+            param,
+        )
 
 
 def _prompt_logprobs(job: Job) -> int:

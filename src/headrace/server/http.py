@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import socket
 import threading
 import time
@@ -14,6 +13,7 @@ import uvicorn
 
 from headrace.contract.engine import Engine, Request
 from headrace.contract.errors import EngineError
+from headrace.contract.open_files import raise_open_file_limit
 from headrace.contract.settings import EngineSettings
 from headrace.server.app import create_app
 from headrace.server.connection import Connection
@@ -62,9 +62,7 @@ class HttpServer(uvicorn.Server):
             self.service.llm.warm_up()
             finished.wait()
             logger.info("Warmed up in %.2f s.", time.perf_counter() - started)
-        with contextlib.suppress(ValueError, OSError):  # each connection is an open file
-            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        raise_open_file_limit()
         gc.freeze()  # so that no collection pauses streams to walk what was imported
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

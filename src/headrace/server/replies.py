@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from typing import Any, Protocol
 
 import msgspec
@@ -9,12 +10,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from headrace.api.async_stream import AsyncStream
-from headrace.api.results import Chunk, Usage
+from headrace.api.results import Chunk, Usage, is_heavy
 from headrace.server.errors import HttpError, as_http_error
 
 DONE = b"data: [DONE]\n\n"
 _TURN_BYTES = 1 << 14  # written between two turns of the event loop, when chunks have piled up
 
+_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -25,9 +27,16 @@ def json_reply(content: Any, status: int = 200, headers: dict[str, str] | None =
 def frame(content: Any) -> bytes:
     """One event. It is ASCII, for clients that decode each read apart or split at U+2028."""
     data = _encode(content)
-    if not data.isascii():
-        data = json.dumps(msgspec.json.decode(data), separators=(",", ":")).encode()
-    return b"data: %b\n\n" % data
+    return b"data: %b\n\n" % (data if data.isascii() else _NOT_ASCII.sub(_escape, data))
+
+
+def _escape(found: re.Match[bytes]) -> bytes:
+    return json.dumps(found[0].decode())[1:-1].encode()
+
+
+def encoded(content: Any) -> msgspec.Raw:
+    """A part of a large reply. As text it takes a fraction of the memory, and no collecting."""
+    return msgspec.Raw(_encode(content))
 
 
 def named_frame(content: dict[str, Any]) -> bytes:
@@ -65,7 +74,9 @@ class EventStream(Response):
             while chunks:
                 body, last = b"", chunks[-1]
                 for chunk in chunks:
-                    body += write(chunk)
+                    body += (
+                        await asyncio.to_thread(write, chunk) if is_heavy(chunk) else write(chunk)
+                    )
                     if (full := len(body) > _TURN_BYTES) or (body and chunk is last):
                         await send({"type": "http.response.body", "body": body, "more_body": True})
                         body = b""

@@ -13,7 +13,7 @@ from headrace.server.call import Call, check_id
 from headrace.server.endpoint import route
 from headrace.server.errors import HttpError
 from headrace.server.fields import Fields, Refused, convert, read_fields
-from headrace.server.replies import DONE, event_reply, frame, json_reply
+from headrace.server.replies import DONE, encoded, event_reply, frame, json_reply
 
 
 class _Sampling(NativeSampling, Fields):
@@ -69,7 +69,7 @@ async def generate(call: Call) -> Response:
         separate_reasoning=False,
     )
     stream = call.submit(jobs)
-    replies = NativeReplies(body, stream)
+    replies = NativeReplies(body, stream, encoded)
     if body.stream:
         return await event_reply(stream, _Events(replies))
     whole = await replies.whole()

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 from starlette.responses import Response
 
 import headrace
-from headrace.api.prepare import Options
+from headrace.api.options import Options
 from headrace.api.results import Chunk, Usage
 from headrace.contract.errors import InvalidRequestError
 from headrace.server.body import decode_object
-from headrace.server.call import Call, check_id
+from headrace.server.call import Call, check_echoes, check_id
 from headrace.server.endpoint import route
 from headrace.server.errors import HttpError
 from headrace.server.fields import Refused, convert, read_fields
@@ -119,6 +119,8 @@ async def _generate(call: Call, body: _Body, as_events: bool) -> Response:
     params = await body.sampling_params(call, max_tokens=body.max_tokens, logprobs=logprobs)
     options = body.options(call) | Options(separate_reasoning=False)
     jobs = await call.llm.prepare(body.text_input, params, **options)
+    if not body.exclude_input_in_output:
+        check_echoes(jobs)
     writer = _Writer(call, body)
     if body.stream:
         return await event_reply(call.submit(jobs), writer)

@@ -8,10 +8,11 @@ from msgspec import UNSET, UnsetType
 from starlette.responses import Response
 
 from headrace.api.job import Job
-from headrace.api.prepare import Options
-from headrace.api.results import Chunk, Logprobs
+from headrace.api.logprobs import Logprobs
+from headrace.api.options import Options
+from headrace.api.results import Chunk
 from headrace.contract.errors import InvalidRequestError
-from headrace.server.call import Call
+from headrace.server.call import Call, check_echoes
 from headrace.server.endpoint import route
 from headrace.server.fields import Refused
 from headrace.server.openai.logprobs import CompletionLogprobs, prompt_logprobs
@@ -53,7 +54,10 @@ async def complete(call: Call) -> Response:
     prompts: Any = body.prompt
     options = body.options(call) | Options(separate_reasoning=False)
     jobs = await call.llm.prepare(prompts, params, **options)
-    return await _Writer(call, body, jobs).reply()
+    writer = _Writer(call, body, jobs)
+    if body.echo or writer.with_ids:
+        check_echoes(jobs)
+    return await writer.reply()
 
 
 class _Writer(ChoicesWriter):

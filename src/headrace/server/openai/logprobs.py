@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Raw
+
 from headrace.api.job import Job
-from headrace.api.results import Logprob, Logprobs
+from headrace.api.logprobs import Logprob, Logprobs
+from headrace.server.replies import encoded
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
@@ -13,24 +16,25 @@ def finite(entry: Logprob) -> float:
     return max(entry.logprob, -9999.0)
 
 
-def chat_logprobs(positions: Sequence[Logprobs], as_ids: bool) -> list[dict[str, Any]]:
+def chat_logprobs(positions: Sequence[Logprobs], as_ids: bool) -> list[Raw]:
     def describe(entry: Logprob) -> dict[str, Any]:
         by_id = as_ids or entry.decoded_token is None
         token = f"token_id:{entry.token_id}" if by_id else entry.decoded_token
         return {"token": token, "logprob": finite(entry), "bytes": list(entry.token_bytes)}
 
-    return [describe(p.chosen) | {"top_logprobs": [*map(describe, p.top)]} for p in positions]
+    rows = (describe(p.chosen) | {"top_logprobs": [*map(describe, p.top)]} for p in positions)
+    return [*map(encoded, rows)]
 
 
-def prompt_logprobs(positions: Sequence[Logprobs | None]) -> list[dict[int, Any] | None]:
+def prompt_logprobs(positions: Sequence[Logprobs | None]) -> list[Raw | None]:
     """vLLM's own field."""
+
+    def describe(entry: Logprob) -> dict[str, Any]:
+        return {"logprob": finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
+
     return [
-        position
-        and {
-            id: {"logprob": finite(entry), "rank": entry.rank, "decoded_token": entry.decoded_token}
-            for id, entry in position.items()
-        }
-        for position in positions
+        None if p is None else encoded({id: describe(entry) for id, entry in p.to_dict().items()})
+        for p in positions
     ]
 
 
@@ -40,7 +44,7 @@ class CompletionLogprobs:
     def __init__(self, job: Job, as_ids: bool) -> None:
         self._job, self._texts, self._as_ids = job, job.texts, as_ids
         self._offset = 0
-        self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
+        self._rows: list[tuple[str, float | None, Raw | None, int]] = []
 
     def add_prompt(self, text: str, positions: Sequence[Logprobs | None]) -> None:
         data, at = text.encode(), 0
@@ -71,9 +75,10 @@ class CompletionLogprobs:
             self._rows.append((self._spell(id), None, None, self._offset))
             return
         top: dict[str, float] = {}
-        for entry in (*position.top, position.chosen):  # of two that read alike, the likelier
+        chosen = position.chosen
+        for entry in (*position.top, chosen):  # of two that read alike, the likelier
             top.setdefault(self._spell(entry.token_id), finite(entry))
-        self._rows.append((self._spell(id), finite(position.chosen), top, self._offset))
+        self._rows.append((self._spell(id), finite(chosen), encoded(top), self._offset))
 
     def _spell(self, id: int) -> str:
         if self._as_ids or self._texts is None:

@@ -5,8 +5,11 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Raw
+
 from headrace.api.job import Job
-from headrace.api.results import Chunk, Logprobs, Usage
+from headrace.api.logprobs import Logprobs
+from headrace.api.results import Chunk, Usage
 from headrace.server.blocks import Block, BlockWriter
 from headrace.server.call import Call
 from headrace.server.errors import HttpError
@@ -51,7 +54,7 @@ class ResponseWriter(BlockWriter):
         self._output: list[dict[str, Any]] = []
         self._tools, self._prewarm = tools, body.prompt_cache_options.prewarm
         self._unshown: list[Logprobs] = []  # of tokens whose text has not come out yet
-        self._logprobs: list[dict[str, Any]] = []  # of the open text
+        self._logprobs: list[Raw] = []  # of the open text
         self._cut_short = False
 
     def emit(self, type: str, **fields: Any) -> None:
@@ -155,7 +158,7 @@ def _without_markup(positions: list[Logprobs], text: str) -> list[Logprobs]:
     return positions
 
 
-def _part(block: Block, logprobs: list[dict[str, Any]]) -> dict[str, Any]:
+def _part(block: Block, logprobs: list[Raw]) -> dict[str, Any]:
     if block.kind == "thinking":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}

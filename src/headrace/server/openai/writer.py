@@ -12,7 +12,7 @@ from headrace.api.results import Chunk, Usage
 from headrace.server.call import Call
 from headrace.server.errors import HttpError
 from headrace.server.openai.sampling import SamplingFields
-from headrace.server.replies import DONE, event_reply, frame, json_reply
+from headrace.server.replies import DONE, encoded, event_reply, frame, json_reply
 
 
 def usage_fields(usage: Usage) -> dict[str, Any]:
@@ -61,7 +61,7 @@ class ChoicesWriter(ABC):
 
         def render() -> Response:
             chunks = (chunk for i, result in enumerate(results) for chunk in result.as_chunks(i))
-            choices = [*map(self.choice, chunks)]
+            choices = [encoded(self.choice(chunk)) for chunk in chunks]
             return json_reply(self.envelope | {"choices": choices, "usage": usage})
 
         return await self._call.render(render, self.jobs)
