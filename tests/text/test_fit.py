@@ -49,3 +49,15 @@ def test_a_template_can_count_on_a_tools_parameters():
     template = ChatTemplate("{{ tools[0].function.parameters.properties | length }}")
     assert template.render([], {}, tools=read_tools(given, None, True).definitions) == "0"
     assert given[0]["function"] == {"name": "now"}
+
+
+def test_what_an_assistant_said_is_kept_or_refused():
+    def read(**fields):
+        return read_messages([{"role": "assistant", "content": None} | fields], FOLDING)[0]
+
+    assert read(refusal="No.")["content"] == "No."
+    [call] = read(tool_calls=[{"function": {"name": "f", "arguments": '{"cit'}}])["tool_calls"]
+    assert call["function"]["arguments"] == {"INVALID_JSON": '{"cit'}
+    for field in ("function_call", "audio"):
+        with pytest.raises(InvalidRequestError, match=f"has {field}"):
+            read(**{field: {"name": "f"}})

@@ -52,9 +52,13 @@ def _read(given: Any, where: str, template: ChatTemplate) -> dict[str, Any]:
         message["role"] = "system"
     if "content" not in message and role != "assistant":
         _refuse(where, "has no content")
-    message["content"] = _text(message.get("content", ""), f"{where}.content")
-    if message.get("images"):
-        _refuse(where, "has images, but only text is supported. Remove them")
+    content = message.get("content") or message.get("refusal") or message.get("content", "")
+    message["content"] = _text(content, f"{where}.content")
+    for medium in ("images", "audio"):
+        if message.get(medium):
+            _refuse(where, f"has {medium}, but only text is supported. Remove that field")
+    if message.get("function_call"):
+        _refuse(where, "has function_call, which is not supported. Send it in tool_calls")
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     if calls := message.pop("tool_calls", None):
@@ -99,8 +103,9 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     if isinstance(arguments, str):
         try:
             arguments = msgspec.json.decode(arguments)
-        except (ValueError, RecursionError) as error:
-            _refuse(where, f"has arguments that are not JSON ({error}). Repair or drop that call")
+        except (ValueError, RecursionError):
+            # Agents send back a call that was cut short or malformed on every later turn.
+            arguments = {"INVALID_JSON": arguments}
     return {"type": "function", **call, "function": function | {"arguments": arguments}}
 
 

@@ -170,7 +170,7 @@ def _read_field(field: _Field, body: str, captures: dict[str, Any]) -> Any:
         content = json.loads(body)
     elif field.content == "xml-inline":
         tags = regex.finditer(field.content_args["tag_pattern"], body, **_SEARCH)
-        content = {tag["key"]: tag["value"].strip() for tag in tags}
+        content = {tag["key"]: (tag["value"] or "").strip() for tag in tags}
     if field.transform is None:
         return content
     return _filled(
