@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from headrace.api.async_llm import AsyncLLM
     from headrace.api.llm import LLM
+    from headrace.api.logprobs import Logprob
     from headrace.api.results import (
         BatchError,
         Chunk,
         CompletionOutput,
-        Logprob,
         RequestOutput,
         ToolCall,
         Usage,
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         StructuredOutputsParams,
     )
 
+__version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
@@ -51,12 +52,17 @@ __all__ = [
 ]
 
 # Cheapest first, since a name is looked for in each until it is found.
-_HOMES = ("contract.errors", "contract.params", "api.results", "api.llm", "api.async_llm")
+_HOMES = (
+    "contract.errors",
+    "contract.params",
+    "api.logprobs",
+    "api.results",
+    "api.llm",
+    "api.async_llm",
+)
 
 
 def __getattr__(name: str) -> Any:
-    if name == "__version__":
-        return import_module("importlib.metadata").version("headrace")
     if name in __all__:
         for home in _HOMES:
             if hasattr(module := import_module(f"headrace.{home}"), name):

@@ -3,6 +3,7 @@
 import ast
 import re
 import shlex
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -10,6 +11,7 @@ from importlib.metadata import packages_distributions
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import headrace
 from headrace.contract import extras
 from tests.docs.pages import PAGES, ROOT
 
@@ -43,11 +45,12 @@ def test_messages_ask_for_the_versions_that_the_extras_do():
 
 
 def test_the_command_installs_into_this_python(monkeypatch):
+    monkeypatch.setattr(extras, "FLOORS", {"a": "1", "b": "2"})
     monkeypatch.setattr(sys, "executable", "/my env/python")
     monkeypatch.setattr(extras, "find_spec", lambda _: True)
-    assert extras.install_command("a", "b") == "'/my env/python' -m pip install a b"
+    assert extras.install_command("a", "b") == "'/my env/python' -m pip install 'a>=1' 'b>=2'"
     monkeypatch.setattr(extras, "find_spec", lambda _: None)  # as in an environment made by uv
-    assert extras.install_command("a") == "uv pip install --python '/my env/python' a"
+    assert extras.install_command("a") == "uv pip install --python '/my env/python' 'a>=1'"
 
 
 def test_nothing_tells_users_to_fetch_headrace_by_name():
@@ -56,6 +59,12 @@ def test_nothing_tells_users_to_fetch_headrace_by_name():
     assert [
         f for f in files if re.search(r"headrace\[|install\W+headrace\W*`", f.read_text())
     ] == []
+
+
+def test_the_version_is_known_in_a_checkout_that_is_not_installed():
+    command = [sys.executable, "-S", "-c", "import headrace; print(headrace.__version__)"]
+    printed = subprocess.check_output(command, cwd=ROOT / "src", text=True)
+    assert printed == f"{headrace.__version__}\n"
 
 
 def test_the_readme_lists_every_extra():

@@ -4,7 +4,8 @@ import shlex
 import sys
 from importlib.util import find_spec
 
-FLOORS = {"ray": "2.61", "torch": "2.11", "triton": "3.6"}  # as in pyproject.toml
+# As in pyproject.toml.
+FLOORS = {"anthropic": "0.77", "openai": "1.55.3", "ray": "2.61", "torch": "2.11", "triton": "3.6"}
 
 
 def install_command(*packages: str) -> str:
@@ -12,7 +13,7 @@ def install_command(*packages: str) -> str:
 
     It names no extra of headrace's, which is not on PyPI, where anyone could take that name.
     """
-    wanted = [f"{name}>={FLOORS[name]}" if name in FLOORS else name for name in packages]
+    wanted = [f"{name}>={FLOORS[name]}" for name in packages]
     if find_spec("pip"):
         return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
     return shlex.join(["uv", "pip", "install", "--python", sys.executable, *wanted])
