@@ -22,6 +22,7 @@ from headrace.contract.delivery import hand_over
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
 from headrace.contract.errors import EngineError, InvalidRequestError
 
+CLOSED = "The engine is closed. Create a new one."
 _PING_S = 0.25
 _LEASE_TIMEOUTS = 3  # a worker waits longer for us than we do for it
 _ABORTS = 50_000  # in one frame
@@ -133,7 +134,7 @@ class Link:
 
     def close(self) -> None:
         if os.getpid() == self._pid:
-            self.fail("The engine is closed. Create a new one.")
+            self.fail(CLOSED)
             self._wire.close()
 
     def fail(self, reason: str) -> None:

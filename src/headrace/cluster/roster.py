@@ -26,7 +26,7 @@ TOTALS = (
     "pages_received",
 )
 
-_PAGE_TOKENS = 16
+_PAGE_TOKENS = 16  # the backends' PAGE, whose module would make a router import NumPy
 _RETRY_S, _RETRY_REFUSED_S = 0.1, 2.0
 _MUST_MATCH = {
     "fingerprint": "weights, precision, backend or number of ranks",

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from headrace.cluster.affinity import prefix_hashes
-from headrace.cluster.link import Link, check_unused
+from headrace.cluster.link import CLOSED, Link, check_unused
 from headrace.cluster.messages import Prefiller
 from headrace.cluster.roster import Member, Roster
 from headrace.contract.checks import check_requests
@@ -26,7 +26,6 @@ _MISS_COST = 2  # of computing a token, beside carrying one in a running request
 _OUTPUT_GUESS = 256  # tokens
 _MOST_MOVES = 5  # with no token between them: the request itself may be what kills workers
 _SLICE = 256  # requests placed before any is sent: a worker that hears nothing drops our link
-_CLOSED = "The engine is closed. Create a new one."
 
 
 @dataclass(eq=False)
@@ -137,7 +136,7 @@ class Router:
 
     def _no_worker(self) -> str:
         if self._closed:
-            return _CLOSED
+            return CLOSED
         return " ".join(["No worker is available. Start one.", *self.roster.complaints()])
 
     def _dispatch(self, flights: list[_Flight]) -> None:

@@ -55,11 +55,6 @@ def unpack(entries: list[Entry], last: Request | None) -> list[Request]:
 def checked_frame(message: messages.ToWorker) -> bytes:
     """Refuse here what would make the worker drop the link."""
     frame = _encode(message)
-    if len(frame) > messages.MAX_FRAME_BYTES:
-        raise InvalidRequestError(
-            f"A request takes {len(frame):,} bytes, and the most is "
-            f"{messages.MAX_FRAME_BYTES:,}. Shorten its prompt, grammar or lists."
-        )
     try:
         messages.read_at_worker(frame)
     except messages.MALFORMED as error:
@@ -93,9 +88,15 @@ def _same(value: object, other: object) -> bool:
 
 def _encode(value: object) -> bytes:
     try:
-        return messages.encode(value)
+        encoded = messages.encode(value)
     except (msgspec.EncodeError, TypeError, OverflowError, UnicodeError) as error:
         raise _unsendable(error) from None
+    if len(encoded) > messages.MAX_FRAME_BYTES:
+        raise InvalidRequestError(
+            f"A request takes {len(encoded):,} bytes, and the most is "
+            f"{messages.MAX_FRAME_BYTES:,}. Shorten its prompt, grammar or lists."
+        )
+    return encoded
 
 
 def _unsendable(error: Exception) -> InvalidRequestError:
