@@ -247,3 +247,10 @@ def test_a_wrong_keyword_is_named_and_queues_nothing(scripted, keywords, said):
     with pytest.raises((InvalidRequestError, TypeError), match=said):
         llm.chat(HELLO, **keywords)
     assert not llm.engine.requests
+
+
+def test_a_stream_does_not_wait_for_ever_after_a_fork(scripted, monkeypatch):
+    with scripted("x", step_s=0.01).stream("a", ENDLESS) as stream:
+        monkeypatch.setattr("os.getpid", lambda: 0)
+        with pytest.raises(EngineError, match="fork"):
+            next(stream)

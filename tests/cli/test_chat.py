@@ -120,6 +120,19 @@ def test_unusual_input_and_output_get_a_plain_word(line, status, said):
     assert said in done.stdout + done.stderr and done.stderr.count("\n") <= 1
 
 
+def test_no_other_file_takes_a_closed_streams_number():
+    code = (
+        "import os, headrace.cli as cli; cli.app = lambda **_: None; cli.main()\n"
+        "os._exit(os.pipe()[0] <= 2)"
+    )
+    assert (
+        subprocess.run(
+            shlex.join([sys.executable, "-c", code]) + " <&- 2>&-", shell=True
+        ).returncode
+        == 0
+    )
+
+
 def test_ctrl_c_at_the_prompt_keeps_the_conversation(engine, monkeypatch):
     lines = iter(["A", KeyboardInterrupt, "B", EOFError])
 

@@ -20,6 +20,7 @@ def test_arguments_of_vllm_and_fastdeploy_scripts():
     [
         ({"max_model_length": 9}, "Did you mean 'max_model_len'"),
         ({"max_num_seqs": 0}, "max_num_seqs"),
+        ({"engine_timeout": float("inf")}, "engine_timeout"),
         ({"threads": 1.5}, "threads"),
         ({"block_size": 24}, "a multiple of 16"),
         ({"kv_cache_ratio": 0.75}, "kv_cache_memory"),

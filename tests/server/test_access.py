@@ -139,6 +139,12 @@ def test_an_oversized_body_is_refused_before_it_is_sent(server):
     assert server.ask(TEXT, b"", {"content-length": bodies.MAX_BODY_BYTES + 1}).status == 413
 
 
+def test_a_body_that_stalls_gets_a_status_that_clients_retry(server, monkeypatch):
+    monkeypatch.setattr(bodies, "UPLOAD_TIMEOUT_S", 0.05)
+    reply = server.ask("/v1/messages", b"{", {"content-length": 9})
+    assert (reply.status, reply.json["error"]["type"]) == (408, "timeout_error")
+
+
 def test_endless_headers_and_silent_connections_are_cut_off(serve, monkeypatch):
     monkeypatch.setattr("headrace.server.http._KEEP_ALIVE_S", 1)
     server, opening = serve(ScriptedEngine()), b"GET /health HTTP/1.1\r\nx: "

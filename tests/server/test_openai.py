@@ -240,6 +240,7 @@ def test_constraints_reach_the_engine(server, fields, trace):
         (TEXT, {"prompt": "a" * 4000, "n": 1001, "echo": True}, "n"),
         (TEXT, {"prompt": "a" * 4000, "n": 1001, "return_token_ids": True}, "n"),
         (TEXT, {"stop_token_ids": [5] * 400_001}, "stop_token_ids"),
+        (TEXT, {"bad_words": ["a" * 1024] * 257}, "bad_words"),
         (TEXT, {"suffix": "end"}, "suffix"),
         (TEXT, {"best_of": 3}, "best_of"),
         (TEXT, {"use_beam_search": True}, "use_beam_search"),

@@ -15,7 +15,7 @@ import openai
 import pytest
 
 from headrace import Chunk
-from headrace.contract.errors import EngineError
+from headrace.contract.errors import EngineError, InvalidRequestError
 from headrace.contract.params import SamplingParams
 from headrace.contract.settings import EngineSettings
 from headrace.server.replies import EventStream
@@ -259,3 +259,16 @@ def test_text_beyond_any_prompt_is_refused_untokenized(server, monkeypatch):
     monkeypatch.setattr("headrace.text.tokenizer.Tokenizer.encode", None)
     reply = server.ask(TEXT, {"prompt": " " * (1 << 21) + "a"})
     assert reply.json["error"]["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_pattern_that_is_too_slow_is_tried_once_for_a_request(server, monkeypatch, stream):
+    searches = []
+
+    def feed(*arguments):
+        searches.append(arguments)
+        raise InvalidRequestError("It takes too long.", "stop_regex")
+
+    monkeypatch.setattr("headrace.text.stop_patterns.PatternScanner.feed", feed)
+    reply = server.ask(TEXT, {"prompt": ["a", "b"], "n": 8, "stop_regex": "z", "stream": stream})
+    assert (reply.status, reply.json["error"]["param"], len(searches)) == (400, "stop_regex", 1)

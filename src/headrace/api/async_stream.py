@@ -12,7 +12,7 @@ from headrace.api.job import Job
 from headrace.api.results import Chunk, RequestOutput
 from headrace.api.stream import BaseStream
 from headrace.contract.engine import Delta, Engine
-from headrace.contract.errors import EngineError
+from headrace.contract.errors import EngineError, InvalidRequestError
 
 
 class _Inbox:
@@ -81,6 +81,8 @@ class Dispatcher:
                     if inbox.watch is not None:
                         inbox.watch(chunk)
                     inbox.deliver(chunk)
+                    if isinstance(chunk.error, InvalidRequestError) and inbox.batch.indivisible:
+                        self.drop(inbox.batch)  # now: each might hold the loop as long to fail
             except Exception as error:  # its reader must hear of it, and no other reader
                 inbox.deliver(Chunk(0, 0, "", [], 0, 0, finish_reason="error", error=error))
 

@@ -26,6 +26,7 @@ class Batch:
         self.choices = [[Choice(job, i, r) for r in job.requests] for i, job in enumerate(jobs)]
         self.unfinished = {choice.request.id: choice for row in self.choices for choice in row}
         self.abandoned = False  # its stream was dropped without being closed
+        self.indivisible = len(jobs) == 1  # when one choice fails, the others are of no use
         self.aborted = 0  # choices that were dropped unfinished
         self._engine = engine
         self.arrival_time = time.time()
@@ -93,7 +94,7 @@ class Joiner:
             if chunk.prompt_logprobs is not None:
                 self._first_chunks[chunk.prompt_index] = chunk
             if chunk.error is not None:
-                if len(self._batch.jobs) == 1 or not isinstance(chunk.error, InvalidRequestError):
+                if self._batch.indivisible or not isinstance(chunk.error, InvalidRequestError):
                     raise chunk.error
                 self._errors[chunk.prompt_index] = chunk.error
             if chunk.finish_reason:

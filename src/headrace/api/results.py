@@ -5,7 +5,6 @@ from typing import Any, Literal
 
 from msgspec import Struct, to_builtins
 
-from headrace.api.logprobs import Logprob as Logprob
 from headrace.api.logprobs import Logprobs
 from headrace.contract.errors import InvalidRequestError
 from headrace.text.tool_parser import ToolCallDelta

@@ -1,5 +1,6 @@
 """Reading a running batch from a thread."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -68,6 +69,7 @@ class Stream(BaseStream):
 
     def __init__(self, engine: Engine, jobs: Sequence[Job], owner: object) -> None:
         self._steps: SimpleQueue[list[Delta]] = SimpleQueue()
+        self._pid = os.getpid()
         super().__init__(engine, jobs, owner)
         self.batch.submit(partial(_hand_over, self.batch, self._steps))
 
@@ -97,6 +99,8 @@ class Stream(BaseStream):
 
     def _wait(self) -> bool:
         while not self._ready and self.batch.unfinished:
+            if os.getpid() != self._pid:
+                raise EngineError("This stream was started before a fork. Read it in the parent.")
             try:
                 self._ready.extend(filter(None, map(self.batch.advance, self._steps.get())))
             except BaseException:  # Ctrl-C, above all: a notebook keeps the stream alive

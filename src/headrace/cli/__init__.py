@@ -1,5 +1,6 @@
 """The `headrace` command. Each subcommand is a module that imports its heavy parts when it runs."""
 
+import os
 import sys
 
 import typer
@@ -41,6 +42,10 @@ def _options(
 
 
 def main() -> None:
+    # A closed standard stream's number would go to a socket or a pipe, and logs would go into that.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
     try:
         app(prog_name="headrace")
     except HeadraceError as error:

@@ -58,6 +58,8 @@ def _check_lists(request: Request, vocab_size: int) -> None:
         ("bad_words", list(chain(*sampling.bad_token_sequences))),
     ):
         check_token_ids(ids, vocab_size, param)
+    if not all(abs(bias) < 1e30 for _, bias in sampling.logit_bias):
+        raise InvalidRequestError("A bias is not finite. Keep it from -100 to 100.", "logit_bias")
     if not all(sampling.bad_token_sequences):
         raise InvalidRequestError("A bad word has no tokens. Give it one.", "bad_words")
 

@@ -16,6 +16,7 @@ MAX_STOP_PATTERNS = 16
 MAX_BAD_WORDS = 10_000
 MAX_LISTED_IDS = 400_000  # more than any vocabulary has
 MAX_PHRASE_CHARS = 1024  # of one stop string or bad word
+MAX_PHRASES_CHARS = MAX_STOP_STRINGS * MAX_PHRASE_CHARS  # of a list of them
 MAX_COUNT = 2**31 - 1
 
 _NUMBER_RANGES = {
@@ -203,6 +204,8 @@ def _phrases(name: str, value: Any, most: int) -> list[str]:
     for phrase in phrases:
         if not isinstance(phrase, str) or not 0 < len(phrase) <= MAX_PHRASE_CHARS:
             _refuse(name, phrase, f"text of 1 to {MAX_PHRASE_CHARS} characters")
+    if sum(map(len, phrases)) > MAX_PHRASES_CHARS:
+        _refuse(name, phrases[:3], f"at most {MAX_PHRASES_CHARS} characters in all")
     return phrases
 
 

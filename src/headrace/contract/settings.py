@@ -125,11 +125,17 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = None
     worker_timeout: Annotated[
         float,
-        Meta(ge=0.1, description="Seconds of silence after which a copy's requests move on."),
+        Meta(
+            ge=0.1, le=1e6, description="Seconds of silence after which a copy's requests move on."
+        ),
     ] = WORKER_TIMEOUT_S
     engine_timeout: Annotated[
         float,
-        Meta(ge=0.1, description="Seconds an engine's process may be silent, or take for a step."),
+        Meta(
+            ge=0.1,
+            le=1e6,
+            description="Seconds an engine's process may be silent, or take for a step.",
+        ),
     ] = 60
     enforce_eager: Annotated[bool, Meta(description="Capture no CUDA graphs.")] = False
     # vLLM's and FastDeploy's arguments whose accepted values headrace always satisfies.

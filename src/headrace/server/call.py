@@ -78,6 +78,7 @@ class Call:
         self.admit(sum(len(job.requests) for job in jobs))
         _check_reply_size(sum(map(_prompt_logprobs, jobs)), "logprobs")
         self._streams.append(stream := self.llm.submit(jobs, by_token))
+        stream.batch.indivisible = True
         stream.watch(Stopwatch(self.service.metrics, stream.batch, self._arrival))
         return stream
 

@@ -61,7 +61,10 @@ def as_http_error(error: Exception) -> HttpError:
         case EngineError():
             return HttpError(503, str(error))
         case HTTPException():
-            advice = "Check the method and the path: OpenAI's routes begin with /v1."
+            advice = (
+                "Check the method and the path: the base URL ends in /v1 for OpenAI's clients, and "
+                "not for Anthropic's. This server only generates text, and stores nothing."
+            )
             refusal = HttpError(error.status_code, f"{error.detail}. {advice}")
             refusal.headers = dict(error.headers or {})
             return refusal
