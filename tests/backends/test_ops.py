@@ -74,6 +74,13 @@ def test_aligned_rows_cannot_overflow(backend):
     assert_close(backend, got, np.full((3, 3), -9 * 1024))
 
 
+@pytest.mark.parametrize("inputs", [32, 64, 96])
+def test_peaks_in_any_two_columns_cannot_overflow(backend, inputs):
+    x = np.concatenate([np.eye(inputs), -np.eye(inputs)]).astype(np.float32)
+    got = apply(backend, x, lambda ops, rows: ops.linear(rows, Linear(weight(x))))
+    assert_close(backend, got, x @ x.T)
+
+
 @pytest.mark.parametrize("centered", [False, True])
 def test_norms_and_residual(backend, centered):
     x, w, gain, bias = random(11, 45) + 2, random(45, 45) / 7, random(45), random(45, seed=1)
@@ -122,13 +129,14 @@ def head_norm(dim, seed):
         Attention(4, 1, 128, 0.09, rope(64), None, head_norm(128, 1), head_norm(128, 2)),
     ],
 )
-def test_attention_is_right_however_it_is_cut(backend, layer):
+@pytest.mark.parametrize("rubbish", [255, 127])  # NaN, or the largest integers
+def test_attention_is_right_however_it_is_cut(backend, layer, rubbish):
     x = random(150, (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
     whole = apply(backend, x, lambda ops, rows: ops.attention(rows, layer))
     assert_close(backend, whole, attend(x, layer))
 
     # The first 128 tokens move to other pages. Three sequences then go on from different points.
-    backend.write_pages([20, 21], np.full_like(backend.read_pages([20, 21]), 255))  # all NaN
+    backend.write_pages([20, 21], np.full_like(backend.read_pages([20, 21]), rubbish))
     backend.write_pages(range(31, 23, -1), backend.read_pages(range(8)))
     moved = [*range(31, 23, -1), 20, 21]
     backend.forward([span(128, 150, moved), span(140, 141), span(130, 133)])

@@ -152,7 +152,7 @@ def prose_ids(name):
 @pytest.mark.parametrize("name", [SMOLLM, SMOLLM_360M, GPT2])
 def test_real_model_is_close_to_float32(name):
     ids = prose_ids(name)
-    assert mean_kl(reference_logits(reference_model(name), ids), our_logits(name, ids)) < 1e-4
+    assert mean_kl(reference_logits(reference_model(name), ids), our_logits(name, ids)) < 1e-5
 
 
 def plant_before_products(model):

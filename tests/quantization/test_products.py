@@ -94,7 +94,17 @@ def test_embeddings_and_the_head_keep_8_bits(width):
         products.look_up(Weight("t", table.shape, table.copy), indices, out, np.int64([4]))
     assert error(out[:4, :width], table[indices]) < ERROR[8]
     assert not out[:, width:].any()
-    np.testing.assert_array_equal(multiply(4, table, table, head=True), multiply(8, table, table))
+    logits = multiply(4, table, table, head=True)
+    np.testing.assert_array_equal(logits, multiply(8, table, table, head=True))
+    assert error(logits, table @ table.T) < ERROR[8] * 1.1
+
+
+def test_what_a_heads_rows_share_costs_them_no_precision():
+    x, w = random(9, 96), random(500, 96, seed=1)
+    shared = w + 30 * random(96, seed=2)
+    shared[:, 3] = 5
+    missed = multiply(8, x, shared, head=True) - x @ shared.T
+    assert np.linalg.norm(missed) < 1.3 * ERROR[8] * np.linalg.norm(x @ w.T)
 
 
 def extremes():

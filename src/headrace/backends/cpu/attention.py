@@ -10,8 +10,9 @@ import numpy as np
 
 from headrace.backends.backend import PAGE, SEGMENT
 from headrace.backends.cpu.heads import read_head, turn_head
-from headrace.backends.cpu.kernel import F32, I16, I32, I64, Kernel, inlined
+from headrace.backends.cpu.kernel import F32, I32, I64, Kernel, inlined
 from headrace.backends.cpu.machine import advance, pointer, prefetch, prefetch_write
+from headrace.backends.cpu.pairs import LARGEST, RUN, SPARE_ADDERS, store_surpluses, surplus
 from headrace.backends.cpu.panels import PANEL
 from headrace.backends.cpu.rounding import round_16
 from headrace.backends.cpu.simd import (
@@ -26,38 +27,71 @@ from headrace.backends.cpu.simd import (
     splat,
     store,
     total,
+    totals,
     where,
 )
-from headrace.backends.cpu.tiles import outer, store_tile, zeros
+from headrace.backends.cpu.tiles import (
+    add_crossed,
+    add_plain,
+    add_surplus,
+    start_tile,
+    store_tile,
+    zeros,
+)
 
 SEGMENT_PAGES = SEGMENT // PAGE
-TILE_ROWS = 6
-_WIDE = SEGMENT_PAGES if AVX512 else 1  # vectors across a tile, as the registers allow
-_NARROW = min(_WIDE, PANEL // LANES)
+_TALL, _SHORT, _WIDE = (8, 4, 2) if AVX512 else (6, 3, 1)  # a tile's rows and vectors
 _MASKED = -1e30
 # Scores are base-2 exponents. A query's reference moves only when a score passes it by this much.
 _HEADROOM = 8.0
-_WEIGHT_SUM = 32767.0  # a segment's weights are rounded to this sum, so no int32 sum overflows
 # The start of a thread's scratch, in words: page offsets, the segment's key and value scales, and
-# for a tile its scores, rounded weights and their scales.
+# for a tile its scores, rounded weights, and their partial sums, scales and surpluses. Then the
+# surpluses of the segment's keys and values.
 _SCALES = 32
 _SCORES = _SCALES + 2 * SEGMENT
-_WEIGHTS = _SCORES + TILE_ROWS * SEGMENT
-_UNITS = _WEIGHTS + TILE_ROWS * SEGMENT // 2
-_STATE = _UNITS + LANES
+_WEIGHTS = _SCORES + _TALL * SEGMENT
+_PARTS = _WEIGHTS + _TALL * SEGMENT // 2
+_UNITS = _PARTS + _TALL * LANES
+_WEIGHT_SURPLUS = _UNITS + LANES
+_KEY_SURPLUS = _WEIGHT_SURPLUS + LANES
+_VALUE_SURPLUS = _KEY_SURPLUS + SEGMENT
 
 
 @inlined
-def _score(tile: Any, queries: I32, stride: int, dim: int, cache: I32, work: F32) -> None:
-    at = pointer(work, np.int64)
+def _key_products(add: Any, sums: Any, x: I32, stride: int, j: int, segment: Any) -> Any:
+    """Add rows times the keys of the segment's pages from `j` on."""
+    cache, at, dim = segment
+    for word in range(0, dim // 2, RUN):
+        keys = advance(cache, word * PAGE)
+        for k in range(_WIDE):
+            for i in range(RUN):
+                prefetch(keys, at[SEGMENT_PAGES + j + k] + i * PAGE)
+        gap = at[j + _WIDE - 1] - at[j]
+        sums = add(sums, advance(x, word), stride, advance(keys, at[j]), PAGE, gap)
+    return sums
+
+
+@inlined
+def _value_products(add: Any, sums: Any, x: I32, pages: int, d: int, segment: Any) -> Any:
+    """Add rows of weights times the values' dimensions from `d` on."""
+    cache, at, dim = segment
+    values = advance(cache, PAGE // 2 * dim + d)
+    for j in range(pages):
+        for line in range(RUN * _WIDE):  # in the order of memory, not of use
+            prefetch(values, at[SEGMENT_PAGES + j] + d * (RUN - 1) + line * LANES)
+        sums = add(sums, advance(x, j * RUN), SEGMENT // 2, advance(values, at[j]), dim, LANES)
+    return sums
+
+
+@inlined
+def _note_surpluses(segment: Any, work: I32) -> None:
+    """A row of zeros gets nothing else from a crossed product."""
     for j in range(0, SEGMENT_PAGES, _WIDE):
-        sums, offsets = tile, (at[j], at[j + 1], at[j + 2], at[j + 3])
-        for pair in range(dim // 2):
-            keys = advance(cache, pair * PAGE)
-            for k in range(_WIDE):
-                prefetch(keys, at[SEGMENT_PAGES + j + k])
-            sums = outer(sums, advance(queries, pair), stride, keys, offsets)
-        store_tile(advance(work, _SCORES + j * PAGE), SEGMENT, sums)
+        sums = _key_products(add_surplus, zeros(1, _WIDE), work, 0, j, segment)
+        store_tile(advance(work, _KEY_SURPLUS + j * PAGE), 0, sums)
+    for d in range(0, segment[2], _WIDE * LANES):
+        sums = _value_products(add_surplus, zeros(1, _WIDE), work, SEGMENT_PAGES, d, segment)
+        store_tile(advance(work, _VALUE_SURPLUS + d), 0, sums)
 
 
 @inlined
@@ -82,63 +116,39 @@ def _exponents(query: F32, dim: int, scores: F32, scales: F32, first: int, end: 
 
 @inlined
 def _weigh(mass: F32, scores: F32, value_scales: F32) -> Any:
-    """Replace scores by their weights times their values' scales. Returns the sum of those."""
+    """Replace scores by their weights times their values' scales. Returns partial sums of those."""
     base, added, scaled = load(mass, LANES), load(mass, 0), splat(1e-30)
     for t in range(0, SEGMENT, LANES):
         weight = exp2(load(scores, t) - base)
         store(scores, t, weight * load(value_scales, t))
         added, scaled = added + weight, scaled + weight * load(value_scales, t)
     store(mass, 0, added)
-    return total(scaled)
-
-
-@inlined
-def _round_weights(weights: F32, unit: Any, out: I16) -> None:
-    inverse = splat(np.float32(1) / unit)
-    for t in range(0, SEGMENT, LANES):
-        store(out, t, load(weights, t) * inverse)
-
-
-@inlined
-def _mix(
-    tile: Any, count: int, pages: int, values: I32, dim: int, work: F32, out: F32, stride: int
-) -> int:
-    """Add weighted values to as many dimensions as the tile is wide."""
-    at, weights = pointer(work, np.int64), pointer(advance(work, _WEIGHTS), np.int32)
-    sums, width = tile, len(tile[0]) * LANES
-    for j in range(pages):
-        for pair in range(PAGE // 2):
-            row = advance(values, pair * dim)
-            for d in range(0, width, LANES):
-                prefetch(row, at[SEGMENT_PAGES + j] + d)
-            factors = advance(weights, j * (PAGE // 2) + pair)
-            sums = outer(sums, factors, SEGMENT // 2, advance(row, at[j]), (0, 16, 32, 48))
-    products = advance(work, _SCORES)
-    store_tile(products, width, sums)
-    for r in range(count):
-        unit, y = splat(work[_UNITS + r]), advance(out, r * stride)
-        for d in range(0, width, LANES):
-            store(y, d, fused(load(products, r * width + d), unit, load(y, d)))
-    return width
+    return scaled
 
 
 @inlined
 def _fold(
-    wide: Any,
-    narrow: Any,
+    add: Any,
+    tile: Any,
     state: F32,
     count: int,
     position: I64,
     start: int,
     window: int,
-    cache: I32,
-    dim: int,
+    segment: Any,
     work: F32,
 ) -> int:
-    """Fold the segment at `start` into up to len(wide) queries. Spare rows are discarded."""
-    stride, count, seen = 2 * (dim + LANES), min(count, len(wide)), 0
+    """Fold the segment at `start` into up to len(tile) queries. Spare rows are discarded."""
+    dim, crossed, words = segment[2], SPARE_ADDERS and len(tile) == _TALL, pointer(work, np.int32)
+    stride, count, seen = 2 * (dim + LANES), min(count, len(tile)), 0
     scales, scores = advance(work, _SCALES), advance(work, _SCORES)
-    _score(wide, pointer(state, np.int32), stride, dim, cache, work)
+    queries, weights = pointer(state, np.int32), advance(words, _WEIGHTS)
+    for j in range(0, SEGMENT_PAGES, _WIDE):
+        sums, surpluses = tile, advance(words, _KEY_SURPLUS + j * PAGE)
+        if crossed:
+            sums = start_tile(tile, advance(queries, dim - 2), stride, surpluses)
+        sums = _key_products(add, sums, queries, stride, j, segment)
+        store_tile(advance(scores, j * PAGE), SEGMENT, sums)
     # Row after row in each phase, so that the rows' long chains of dependent steps overlap.
     for r in range(count):
         end = position[r] + 1 - start
@@ -148,17 +158,29 @@ def _fold(
     for r in range(count):
         mass = advance(state, r * stride + 2 * dim)
         scaled = _weigh(mass, advance(scores, r * SEGMENT), advance(scales, SEGMENT))
-        work[_UNITS + r] = scaled * np.float32(1 / _WEIGHT_SUM)
+        store(work, _PARTS + r * LANES, scaled)
+    # A row's weights are rounded to a sum of LARGEST, so no int32 sum overflows.
+    units = totals(advance(work, _PARTS), tile) * splat(1 / LARGEST)
+    store(work, _UNITS, units)
+    store(work, _PARTS, splat(1) / units)
+    rounded = pointer(weights, np.int16)
     for r in range(count):
-        out = advance(pointer(advance(work, _WEIGHTS), np.int16), r * SEGMENT)
-        _round_weights(advance(scores, r * SEGMENT), work[_UNITS + r], out)
-    pages, d = min(SEGMENT_PAGES, (seen + PAGE - 1) // PAGE), 0
-    while d < dim:
-        values, out = advance(cache, PAGE // 2 * dim + d), advance(state, dim + d)
-        if dim - d >= _WIDE * LANES:
-            d += _mix(wide, count, pages, values, dim, work, out, stride)
-        else:
-            d += _mix(narrow, count, pages, values, dim, work, out, stride)
+        inverse = splat(work[_PARTS + r])
+        for t in range(r * SEGMENT, (r + 1) * SEGMENT, LANES):
+            store(rounded, t, load(scores, t) * inverse)
+    if crossed:
+        store_surpluses(advance(words, _WEIGHT_SURPLUS), rounded, SEGMENT, tile)
+    pages = SEGMENT_PAGES if crossed else min(SEGMENT_PAGES, (seen + PAGE - 1) // PAGE)
+    width = _WIDE * LANES
+    for d in range(0, dim, width):
+        sums, surpluses = tile, advance(words, _VALUE_SURPLUS + d)
+        if crossed:
+            sums = start_tile(tile, advance(words, _WEIGHT_SURPLUS), 1, surpluses)
+        store_tile(scores, width, _value_products(add, sums, weights, pages, d, segment))
+        for r in range(count):
+            unit, y = splat(work[_UNITS + r]), advance(state, r * stride + dim + d)
+            for k in range(0, width, LANES):
+                store(y, k, fused(load(scores, r * width + k), unit, load(y, k)))
     return count
 
 
@@ -180,7 +202,7 @@ def _open_segment(
 
 
 def attend_scratch_bytes(rows: int, dim: int) -> int:
-    return 4 * _STATE + (rows + TILE_ROWS) * (16 + 8 * (dim + PANEL + LANES))
+    return 4 * (_VALUE_SURPLUS + dim + PANEL) + (rows + _TALL) * (16 + 8 * (dim + PANEL + LANES))
 
 
 @Kernel
@@ -216,10 +238,11 @@ def attend(
     first, rows = jobs[job], (jobs[job + 1] - jobs[job]) * group
     dim = head_dim + -head_dim % PANEL
     factors = advance(gain, 2 * head * dim)
-    # A query's state: itself in int16, with its scale at word dim - 1; its weighted values; 16
-    # partial masses; and its reference, 16 times.
-    state, stride = advance(scratch, _STATE), 2 * (dim + LANES)
-    position = pointer(advance(state, (rows + TILE_ROWS) * stride), np.int64)
+    # A query's state: itself in int16, with its surplus and scale at words dim - 2 and dim - 1;
+    # its weighted values; 16 partial masses; and its reference, 16 times.
+    state, stride = advance(scratch, _VALUE_SURPLUS + dim), 2 * (dim + LANES)
+    segment = cache, pointer(scratch, np.int64), dim
+    position = pointer(advance(state, (rows + _TALL) * stride), np.int64)
     table = advance(position, rows)
     out_stride = (kv_heads * group * head_dim + PANEL - 1) // PANEL * PANEL
     for token in range(first, jobs[job + 1]):
@@ -235,6 +258,7 @@ def attend(
         read_head(source, head_dim, advance(query, dim))
         turn_head(advance(query, dim), head_dim, factors, eps, advance(turns, 2 * m * half), half)
         query[dim - 1] = round_16(advance(query, dim), dim, pointer(query, np.int16))
+        pointer(query, np.int32)[dim - 2] = surplus(pointer(query, np.int16), dim, RUN)
         for d in range(dim, stride, LANES):
             store(query, d, splat(0 if d < stride - LANES else _MASKED / 2))
 
@@ -257,13 +281,17 @@ def attend(
                 end += group
             own = advance(pages, table[r])
             _open_segment(cache, own, head, kv_heads, dim, start, furthest, scratch)
+            # Crossed products need values of bounded size, and past the end may lie anything.
+            tall = not SPARE_ADDERS or furthest >= start + SEGMENT - 1
+            if SPARE_ADDERS and tall and end - r > _SHORT:
+                _note_surpluses(segment, pointer(scratch, np.int32))
             while r < end:
                 shared = (advance(state, r * stride), end - r, advance(position, r), start, window)
-                rest = (*shared, cache, dim, scratch)
-                if end - r > 3:
-                    r += _fold(zeros(6, _WIDE, np.int32), zeros(6, _NARROW, np.int32), *rest)
+                rest = (*shared, segment, scratch)
+                if tall and end - r > _SHORT:
+                    r += _fold(add_crossed, zeros(_TALL, _WIDE), *rest)
                 else:
-                    r += _fold(zeros(3, _WIDE, np.int32), zeros(3, _NARROW, np.int32), *rest)
+                    r += _fold(add_plain, zeros(_SHORT, _WIDE), *rest)
 
     for r in range(rows):
         mixed = advance(state, r * stride + dim)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from headrace.backends.cpu.kernel import F32, I32, I64, U8, Kernel, inlined
-from headrace.backends.cpu.machine import advance, pointer, prefetch, prefetch_l2, prefetch_write
+from headrace.backends.cpu.machine import advance, pointer, prefetch, prefetch_write
+from headrace.backends.cpu.pairs import TRIO, surplus
 from headrace.backends.cpu.panels import (
     COLUMNS,
     KINDS,
     PANEL,
     add_products,
+    add_word,
     header_bytes,
     panel_bytes,
 )
@@ -30,7 +32,7 @@ from headrace.backends.cpu.simd import (
     total,
     where,
 )
-from headrace.backends.cpu.tiles import load_tile, store_tile, zeros
+from headrace.backends.cpu.tiles import start_tile, store_tile, zeros
 
 ROWS_PER_ITEM = 8  # for kernels that work row by row
 NO_NORM, RMS_NORM, LAYER_NORM = range(3)
@@ -39,7 +41,7 @@ ABSENT = np.full(1, -1, np.int32)  # in place of a table of jobs, or of sources
 LOG2_E = math.log2(math.e)
 _TALLEST, _WIDEST = (8, 2) if AVX512 else (4, 1)  # a tile's rows and vectors, as registers allow
 _SHORT = _TALLEST // 2
-_STREAM_BYTES = 4096  # how far ahead a lone tile fetches
+_STREAM_BYTES = 8192  # how far ahead a lone tile fetches
 _GELU = math.sqrt(8 / math.pi)
 
 
@@ -106,7 +108,10 @@ def quantizer(rotated: bool) -> Kernel:
         unsigned: int,
         out: U8,
         scales: F32,
+        offsets: I32,
+        center: F32,
     ) -> None:
+        """`scales` gets two values for each row: its scale, and its product with `center`."""
         stride = (width + PANEL - 1) // PANEL * PANEL
         expert, first, end = _job(item // pieces, count, jobs, ROWS_PER_ITEM)
         first += item % pieces * ROWS_PER_ITEM
@@ -119,11 +124,16 @@ def quantizer(rotated: bool) -> Kernel:
             for k in range(0, stride * (2 - unsigned), 64):
                 prefetch_write(rounded, k)
             _norm_row(advance(x, source * stride), width, kind, eps, gain, bias, scratch)
+            common = splat(0)
+            for k in range(0, stride, LANES):
+                common = common + load(scratch, k) * load(center, k)
+            scales[2 * m + 1] = total(common)
             if rotated:
                 row = rotate(scratch, advance(scratch, stride), stride)
-                scales[m] = round_8(row, stride, unsigned, 128, rounded)
+                scales[2 * m], offsets[m] = round_8(row, stride, unsigned, 128, rounded), 0
             else:
-                scales[m] = round_16(scratch, stride, pointer(rounded, np.int16))
+                scales[2 * m] = round_16(scratch, stride, pointer(rounded, np.int16))
+                offsets[m] = surplus(pointer(rounded, np.int16), stride, TRIO)
 
     return Kernel(quantize, variant=rotated)
 
@@ -145,16 +155,19 @@ def _activate(v: Any, activation: int) -> Any:
 
 
 @inlined
-def _tile(tile: Any, x: U8, panel: Any, shape: Any, ahead: U8, pace: int, sums: F32) -> int:
+def _tile(tile: Any, rows: Any, panel: Any, shape: Any, ahead: U8, pace: int, sums: F32) -> int:
     """Multiply len(tile) rows by a panel, while fetching from `ahead`, `pace` bytes at a time."""
-    (header, words, offsets), (width, x_bytes, columns, lines) = panel, shape
+    (x, x_offsets), (header, words, offsets) = rows, panel
+    width, x_bytes, columns, lines = shape
     for j in range(0, PANEL, len(tile[0]) * LANES):
-        part = load_tile(tile, advance(offsets, j), 0)
-        for k in range(0, width, columns):
+        part = start_tile(tile, x_offsets, 1, advance(offsets, j))
+        for k in range(0, width - width % columns, columns):
             for _ in range(lines):
-                prefetch_l2(ahead, 0)
+                prefetch(ahead, 0)
                 ahead = advance(ahead, pace)
             part = add_products(part, x, x_bytes, advance(header, j), advance(words, j), k)
+        for k in range(width - width % columns, width, 2):
+            part = add_word(part, x, x_bytes, advance(words, j), k)
         store_tile(advance(sums, j), PANEL, part)
     return len(tile)
 
@@ -173,6 +186,7 @@ def multiplier(bits: int) -> Kernel:
         x: U8,
         x_bytes: int,
         x_scales: F32,
+        x_offsets: I32,
         width: int,
         packed: U8,
         panels: int,
@@ -193,7 +207,7 @@ def multiplier(bits: int) -> Kernel:
         # One pass streams its panel from memory. Several share the fetching of the next panel.
         tiles = max(1, (end - first) // _TALLEST)
         passes = tiles * 2 // _WIDEST if end - first > _SHORT else 1
-        pace = 1 + (size - 1) // (passes * (width // columns) * lines)
+        pace = min(1 + (size - 1) // (passes * (width // columns) * lines), 64)
         for p in range(group * item_panels, min(panels, (group + 1) * item_panels)):
             n, w = (expert * panels + p) * PANEL, advance(packed, (expert * panels + p) * size)
             words = pointer(advance(w, header_bytes(bits, width)), np.int32)
@@ -204,25 +218,24 @@ def multiplier(bits: int) -> Kernel:
                 prefetch(bias, j)
             ahead, m = advance(w, size if passes > 1 else _STREAM_BYTES), first
             while m < end:
-                at, left = advance(x, m * x_bytes), end - m
+                at, left = (advance(x, m * x_bytes), advance(x_offsets, m)), end - m
                 y = advance(out, m * stride + p * (LANES if gated else PANEL))
                 for r in range(min(_TALLEST, left)):
                     prefetch_write(y, r * stride)
                     prefetch_write(y, r * stride + (0 if gated else LANES))
                 if left > _SHORT:
-                    done = _tile(
-                        zeros(_TALLEST, _WIDEST, np.int32), at, panel, shape, ahead, pace, sums
-                    )
+                    done = _tile(zeros(_TALLEST, _WIDEST), at, panel, shape, ahead, pace, sums)
                 elif left > 1:
-                    done = _tile(zeros(_SHORT, 2, np.int32), at, panel, shape, ahead, pace, sums)
+                    done = _tile(zeros(_SHORT, 2), at, panel, shape, ahead, pace, sums)
                 else:
-                    done = _tile(zeros(1, 2, np.int32), at, panel, shape, ahead, pace, sums)
+                    done = _tile(zeros(1, 2), at, panel, shape, ahead, pace, sums)
                 ahead = advance(ahead, size // tiles) if left >= 2 * _TALLEST else w
+                low_scales, high_scales = load(scales, n), load(scales, n + LANES)
+                low_bias, high_bias = load(bias, n), load(bias, n + LANES)
                 for r in range(min(done, left)):
-                    unit = splat(x_scales[m + r])
-                    low = load(sums, r * PANEL) * load(scales, n) * unit + load(bias, n)
-                    high = load(sums, r * PANEL + LANES) * load(scales, n + LANES) * unit
-                    high = high + load(bias, n + LANES)
+                    unit, common = splat(x_scales[2 * (m + r)]), splat(x_scales[2 * (m + r) + 1])
+                    low = load(sums, r * PANEL) * low_scales * unit + (low_bias + common)
+                    high = load(sums, r * PANEL + LANES) * high_scales * unit + (high_bias + common)
                     _finish(low, high, activation, gated, accumulate, advance(y, r * stride))
                 m += done
 
@@ -256,6 +269,7 @@ def reader(bits: int) -> Kernel:
         packed: U8,
         row_scales: F32,
         column_scales: F32,
+        center: F32,
         stride: int,
         accumulate: int,
         out: F32,
@@ -270,7 +284,8 @@ def reader(bits: int) -> Kernel:
             row = unrotate(scratch, advance(scratch, stride), stride) if rotated else scratch
             y = advance(out, m * stride)
             for k in range(0, stride, LANES):
-                v = load(row, k) * load(column_scales, k) * splat(row_scales[indices[m]])
+                v = load(row, k) * splat(row_scales[indices[m]]) + load(center, k)
+                v = v * load(column_scales, k)
                 store(y, k, v + load(y, k) if accumulate else v)
 
     return Kernel(look_up, variant=bits)

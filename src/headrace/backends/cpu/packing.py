@@ -6,6 +6,7 @@ import numpy as np
 
 from headrace.backends.cpu.kernel import F32, I32, U8, Kernel, inlined
 from headrace.backends.cpu.machine import advance, pointer
+from headrace.backends.cpu.pairs import TRIO, surplus
 from headrace.backends.cpu.panels import PANEL, header_bytes, panel_bytes
 from headrace.backends.cpu.rotation import rotate, spread
 from headrace.backends.cpu.rounding import round_4, round_8, round_16
@@ -20,7 +21,9 @@ def scratch_bytes(width: int) -> int:
 
 
 @inlined
-def _widen(source: int, form: int, index: int, width: int, factors: F32, out: F32) -> None:
+def _widen(
+    source: int, form: int, index: int, width: int, center: F32, factors: F32, out: F32
+) -> None:
     start = index * width
     for k in range(0, width, LANES):
         if form == 0:
@@ -29,17 +32,25 @@ def _widen(source: int, form: int, index: int, width: int, factors: F32, out: F3
             v = load(pointer(source, np.uint16), start + k)
         else:
             v = load_bfloat(pointer(source, np.uint16), start + k)
-        store(out, k, v * load(factors, k))
+        store(out, k, (v - load(center, k)) * load(factors, k))
 
 
 @Kernel
 def survey(
-    item: int, row: F32, source: int, form: int, rows: int, width: int, factors: F32, out: F32
+    item: int,
+    row: F32,
+    source: int,
+    form: int,
+    rows: int,
+    width: int,
+    center: F32,
+    factors: F32,
+    out: F32,
 ) -> None:
     """Sum each column's squares over a block of rows, each row scaled to unit length."""
     sums = advance(out, item * width)
     for index in range(rows * item // SURVEY_BLOCKS, rows * (item + 1) // SURVEY_BLOCKS):
-        _widen(source, form, index, width, factors, row)
+        _widen(source, form, index, width, center, factors, row)
         squares = splat(1e-30)
         for k in range(0, width, LANES):
             squares = squares + load(row, k) * load(row, k)
@@ -76,6 +87,7 @@ def packer(rotated: bool) -> Kernel:
         width: int,
         bits: int,
         order: I32,
+        center: F32,
         factors: F32,
         packed: U8,
         scales: F32,
@@ -86,13 +98,14 @@ def packer(rotated: bool) -> Kernel:
         header = advance(packed, item * panel_bytes(bits, width))
         for j in range(PANEL):
             n, out = item * PANEL + j, pointer(advance(words, j * stride), np.uint8)
-            _widen(source, form, max(order[n], 0), width, factors, row)
+            _widen(source, form, max(order[n], 0), width, center, factors, row)
             for k in range(0, width if order[n] < 0 else 0, LANES):
                 store(row, k, splat(0))
             if rotated:
                 scales[n], totals[n] = _round_rotated(row, width, bits, out, advance(header, j))
             else:
                 scales[n] = round_16(row, width, pointer(out, np.int16))
+                totals[n] = surplus(pointer(out, np.int16), width, TRIO)
         panel = pointer(advance(header, header_bytes(bits, width)), np.int32)
         for k in range(width * bits // 32):
             for j in range(PANEL):

@@ -18,14 +18,15 @@ from numba.extending import intrinsic
 
 from headrace.backends.cpu import simd
 from headrace.backends.cpu.kernel import inlined
+from headrace.backends.cpu.pairs import SPARE_ADDERS, TRIO, add_run, pair_products
 from headrace.backends.cpu.simd import I8, I16, I32, I32V, I64, LANES
-from headrace.backends.cpu.tiles import pair_products
+from headrace.backends.cpu.tiles import update
 
 PANEL = 2 * LANES  # weight rows stored together; activation rows are padded to this too
 GROUP = 32  # columns that share a 4-bit step
 # A panel is passed as a pointer to one of these, which tells `add_products` its format.
 KINDS = {16: np.int16, 8: np.int8, 4: np.uint8}
-COLUMNS = {16: 4, 8: 8, 4: GROUP}  # in one call of `add_products`
+COLUMNS = {16: 2 * TRIO, 8: 8, 4: GROUP}  # in one call of `add_products`
 # Where byte products exist, they take unsigned activations: bytes that hold x + 128. Elsewhere
 # 8-bit activations are held as int16, with the middle two of every four exchanged.
 UNSIGNED = {16: False, 8: simd.VNNI, 4: True}
@@ -106,9 +107,9 @@ class _Product:
             x = self.x(r, per_word, index)
             row[:] = [step(self.b, x, w, cell) for w, cell in zip(weights, row, strict=True)]
 
-    def int16(self, sums: Any) -> None:
-        for i in range(COLUMNS[16] // 2):
-            self.add(sums, pair_products, 2, i, [self.w(j, 2, i) for j in range(len(sums[0]))])
+    def int16(self, sums: Any, words: int = TRIO) -> None:
+        x, w = (lambda r, i: self.x(r, 2, i)), (lambda j, i: self.w(j, 2, i))
+        add_run(self.b, sums, words, x, w, SPARE_ADDERS)
 
     def int8(self, sums: Any) -> None:
         for i in range(COLUMNS[8] // 4):
@@ -162,18 +163,23 @@ def add_products(_: Any, tile: Any, x: Any, x_bytes: Any, header: Any, words: An
     """Add columns k to k + COLUMNS[bits] to an int32 tile. Rows of `x` lie `x_bytes` apart."""
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
-        result, columns = a[0], range(tile.dtype.count)
-        sums = [[b.extract_value(result, [r, j]) for j in columns] for r in range(tile.count)]
         product = _Product(b, tile.count, a[1], a[2], a[4], a[5])
-        if header.dtype == types.int16:
-            product.int16(sums)
-        elif header.dtype == types.int8:
-            product.int8(sums)
-        else:
-            product.int4(sums, a[3])
-        for r, row in enumerate(sums):
-            for j, cell in enumerate(row):
-                result = b.insert_value(result, cell, [r, j])
-        return result
+        formats = {
+            types.int16: product.int16,
+            types.int8: product.int8,
+            types.uint8: lambda sums: product.int4(sums, a[3]),
+        }
+        return update(b, tile, a[0], formats[header.dtype])
 
     return tile(tile, x, types.int64, header, words, types.int64), emit
+
+
+@intrinsic
+def add_word(_: Any, tile: Any, x: Any, x_bytes: Any, words: Any, k: Any) -> Any:
+    """The same for two columns of 16 bits, of which a row may have some left over."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        product = _Product(b, tile.count, *a[1:])
+        return update(b, tile, a[0], lambda sums: product.int16(sums, 1))
+
+    return tile(tile, x, types.int64, words, types.int64), emit

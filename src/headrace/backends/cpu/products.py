@@ -37,7 +37,7 @@ class Products:
 
     def __init__(self, tape: Tape, weights: WeightStore) -> None:
         self._tape, self._weights = tape, weights
-        self._rounded: dict[tuple[int, int], tuple[NDArray[Any], NDArray[np.float32]]] = {}
+        self._rounded: dict[tuple[int, int], tuple[NDArray[Any], ...]] = {}
 
     def multiply(
         self,
@@ -63,11 +63,16 @@ class Products:
             block_rows = round_up(max(64, _BLOCK_BYTES // x_bytes), 8)
             rows = Jobs(1, linear.ABSENT, rows, block_rows)
         weights, experts = self._weights, rows.experts
-        matrix = weights.matrix(tuple(part.weight for part in layers), bits, experts, layer.gated)
+        matrix = weights.matrix(
+            tuple(part.weight for part in layers), bits, experts, layer.gated, layer.head
+        )
         if (len(out), stride) not in self._rounded:
-            buffers = reserve(2 * len(out) * stride, np.uint8), reserve(len(out), np.float32)
-            self._rounded[len(out), stride] = buffers
-        rounded, x_scales = self._rounded[len(out), stride]
+            self._rounded[len(out), stride] = (
+                reserve(2 * len(out) * stride, np.uint8),
+                reserve(2 * len(out), np.float32),
+                reserve(len(out), np.int32),
+            )
+        rounded, x_scales, x_offsets = self._rounded[len(out), stride]
         pieces = -(-rows.most_rows // linear.ROWS_PER_ITEM) if grouped else 1
         self._tape.record(
             linear.quantizer(bits < 16),
@@ -81,6 +86,8 @@ class Products:
             unsigned=UNSIGNED[bits],
             out=rounded,
             scales=x_scales,
+            offsets=x_offsets,
+            center=matrix.center,
             **self.norm_arguments(norm, layer.weight.shape[1], matrix.column_scales),
         )
         outputs = layer.weight.shape[0]
@@ -98,6 +105,7 @@ class Products:
             x=rounded,
             x_bytes=x_bytes,
             x_scales=x_scales,
+            x_offsets=x_offsets,
             width=stride,
             packed=matrix.packed,
             panels=panels,
@@ -122,7 +130,7 @@ class Products:
         accumulate: bool = False,
     ) -> None:
         """out[m] = table[indices[m]], or out[m] += that."""
-        matrix = self._weights.matrix((table,), max(self._weights.bits, TABLE_BITS))
+        matrix = self._weights.matrix((table,), max(self._weights.bits, TABLE_BITS), table=True)
         self._tape.record(
             linear.reader(matrix.bits),
             Items(rows, linear.ROWS_PER_ITEM),
@@ -132,6 +140,7 @@ class Products:
             packed=matrix.packed,
             row_scales=matrix.row_scales,
             column_scales=matrix.column_scales,
+            center=matrix.center,
             stride=out.shape[1],
             accumulate=accumulate,
             out=out,

@@ -6,6 +6,7 @@ import numpy as np
 
 from headrace.backends.cpu.kernel import F32, I16, U8, inlined
 from headrace.backends.cpu.machine import pointer
+from headrace.backends.cpu.pairs import LARGEST
 from headrace.backends.cpu.panels import GROUP, PANEL
 from headrace.backends.cpu.simd import (
     LANES,
@@ -39,7 +40,7 @@ def _unit(row: F32, width: int, limit: int) -> Any:
 
 @inlined
 def round_16(row: F32, width: int, out: I16) -> Any:
-    unit = _unit(row, width, 32766)
+    unit = _unit(row, width, LARGEST)
     inverse = splat(1 / unit)
     for k in range(0, width, LANES):
         store(out, k, load(row, k) * inverse)

@@ -15,7 +15,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16
-TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+TRIPLE, CPU, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 X86 = TRIPLE.startswith("x86")
 AVX512 = "+avx512bw" in _FEATURES
 AVX2 = "+avx2" in _FEATURES
@@ -227,6 +227,27 @@ total = _reduction(ir.IRBuilder.fadd)
 largest = _reduction(lambda b, x, y: _extreme(b, ">", x, y))
 
 
+def emit_totals(b: Any, vectors: list[Any], add: Callable[[Any, Any], Any]) -> Any:
+    """Lane i is the sum of vectors[i], in the order of `total` but in far fewer steps."""
+    for n in (8, 4, 2, 1):
+        low = [lane for lane in range(2 * LANES) if not lane & n]
+        halves = [ir.Constant(I32V, [lane + shift for lane in low]) for shift in (0, n)]
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [add(*(b.shuffle_vector(*pair, half) for half in halves)) for pair in pairs]
+    return vectors[0]
+
+
+@intrinsic
+def totals(_: Any, p: Any, like: Any) -> Any:
+    """Lane i is the total of the ith vector at `p`, for len(like) of them."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        vectors = [emit_load(b, p.dtype, a[0], I64(i * LANES)) for i in range(like.count)]
+        return emit_totals(b, vectors, b.fadd)
+
+    return f32v(p, like), emit
+
+
 @intrinsic
 def exp2(_: Any, v: Any) -> Any:
     """2**v, to 3e-6. Exactly 0 below -100, which keeps slow subnormals out of later products."""
@@ -235,8 +256,8 @@ def exp2(_: Any, v: Any) -> Any:
         t = _extreme(b, "<", a[0], _floats(127.0))
         shifted = b.fadd(t, _floats(_ROUNDER + 127))
         fraction = b.fsub(t, b.fsub(shifted, _floats(_ROUNDER + 127)))
-        series = _floats(1.3333558e-3)
-        for term in (9.6181291e-3, 5.5504109e-2, 0.24022651, 0.69314718, 1.0):
+        series = _floats(9.5828564e-3)
+        for term in (5.5906433e-2, 0.24024099, 0.69312419, 1.0):
             series = multiply_add(b, series, fraction, _floats(term))
         power = b.bitcast(b.shl(b.bitcast(shifted, I32V), _ints(23)), F32V)
         live = b.fcmp_ordered(">", a[0], _floats(-100.0))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.backend import NO_PAGE, PAGE, Capacity, Span
 from headrace.backends.cpu.attention import SEGMENT_PAGES
-from headrace.backends.cpu.memory import reserve
+from headrace.backends.cpu.memory import reserve, round_up
 
 JOB_TOKENS = 32  # the most tokens that attend together
 
@@ -38,7 +38,7 @@ class RowSet:
             sources += rows
             targets += range(first, first + len(rows))
         count = len(sources)
-        size = min(JOB_TOKENS, max(2, -(-count // (2 * threads)) * 2))
+        size = min(JOB_TOKENS, round_up(max(-(-count // threads), 1), 2))
         for start, end in zip(starts, [*starts[1:], count], strict=False):
             jobs += range(start, end, size)
         self.count[0], self.job_count[0] = count, len(jobs)

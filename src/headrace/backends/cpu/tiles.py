@@ -1,5 +1,6 @@
-"""Register tiles: the accumulators of a matrix product, `rows` by `columns` vectors."""
+"""Register tiles: the int32 accumulators of a matrix product, `rows` by `columns` vectors."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -7,72 +8,80 @@ from numba import types
 from numba.extending import intrinsic
 
 from headrace.backends.cpu import simd
-from headrace.backends.cpu.simd import F32V, I16, I32, I64, LANES, Vec, i32v
+from headrace.backends.cpu.pairs import RUN, SPARE_ADDERS, add_run
+from headrace.backends.cpu.simd import F32V, I32, I64, LANES, i32v
 
 
 def _cells(tile: Any) -> list[tuple[int, int]]:
     return [(r, j) for r in range(tile.count) for j in range(tile.dtype.count)]
 
 
-def _cell_address(b: Any, p: Any, stride: Any, r: int, j: int) -> Any:
-    return simd.address(b, p, b.add(b.mul(stride, I64(r)), I64(j * LANES)), F32V)
-
-
 @intrinsic(prefer_literal=True)
-def zeros(_: Any, rows: Any, columns: Any, dtype: Any) -> Any:
-    row = types.UniTuple(Vec(dtype.instance_type), columns.literal_value)
+def zeros(_: Any, rows: Any, columns: Any) -> Any:
+    row = types.UniTuple(i32v, columns.literal_value)
     tile = types.UniTuple(row, rows.literal_value)
-    return tile(rows, columns, dtype), lambda c, b, s, a: ir.Constant(c.get_value_type(tile), None)
+    return tile(rows, columns), lambda c, b, s, a: ir.Constant(c.get_value_type(tile), None)
 
 
 @intrinsic
-def load_tile(_: Any, like: Any, p: Any, stride: Any) -> Any:
+def start_tile(_: Any, like: Any, rows: Any, stride: Any, columns: Any) -> Any:
+    """A tile that owes each row's surplus, rows[r * stride], and each column's."""
+
     def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
         tile = a[0]
         for r, j in _cells(like):
-            value = b.load(_cell_address(b, a[1], a[2], r, j), align=1)
-            tile = b.insert_value(tile, b.bitcast(value, tile.type.element.element), [r, j])
+            row = simd.broadcast(b, b.load(b.gep(a[1], [b.mul(a[2], I64(r))])))
+            column = simd.emit_load(b, types.int32, a[3], I64(j * LANES))
+            tile = b.insert_value(tile, b.sub(b.neg(column), row), [r, j])
         return tile
 
-    return like(like, p, types.int64), emit
+    return like(like, rows, types.int64, columns), emit
 
 
 @intrinsic
 def store_tile(_: Any, p: Any, stride: Any, tile: Any) -> Any:
-    """Store the tile as float32."""
+    """Store a tile, as float32 if that is the pointer's type."""
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
         for r, j in _cells(tile):
             value = b.extract_value(a[2], [r, j])
-            value = b.sitofp(value, F32V) if tile.dtype.dtype == i32v else value
-            b.store(value, _cell_address(b, a[0], a[1], r, j), align=1)
+            value = b.sitofp(value, F32V) if p.dtype == types.float32 else value
+            at = b.add(b.mul(a[1], I64(r)), I64(j * LANES))
+            b.store(value, simd.address(b, a[0], at, value.type), align=1)
 
     return types.void(p, types.int64, tile), emit
 
 
-def pair_products(b: Any, x: Any, w: Any, sums: Any) -> Any:
-    """Each int32 lane holds two int16s: sums + x.low * w.low + x.high * w.high."""
-    pairs, wide = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
-    products = b.mul(*(b.sext(b.bitcast(v, pairs), wide) for v in (x, w)))
-    even, odd = (simd.pick(b, products, range(k, 2 * LANES, 2)) for k in (0, 1))
-    return b.add(sums, b.add(even, odd))
+def update(b: Any, kind: Any, tile: Any, change: Callable[[list[list[Any]]], None]) -> Any:
+    """Emit a tile whose vectors are those that `change` leaves in a table of this one's."""
+    columns = range(kind.dtype.count)
+    sums = [[b.extract_value(tile, [r, j]) for j in columns] for r in range(kind.count)]
+    change(sums)
+    for r, j in _cells(kind):
+        tile = b.insert_value(tile, sums[r][j], [r, j])
+    return tile
 
 
-@intrinsic
-def outer(_: Any, tile: Any, x: Any, stride: Any, w: Any, offsets: Any) -> Any:
-    """tile[r][j] += x[r * stride] * (the vector at w + offsets[j]), on pairs of int16."""
+def _adder(crossed: bool, rows: bool = True) -> Any:
+    @intrinsic
+    def add(_: Any, tile: Any, x: Any, stride: Any, w: Any, step: Any, gap: Any) -> Any:
+        """tile[r][j] += x[r * stride + i] * (the vector at w + i * step + j * gap), for a run."""
 
-    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
-        sums = a[0]
-        columns = [
-            simd.emit_load(b, w.dtype, a[3], b.extract_value(a[4], j))
-            for j in range(tile.dtype.count)
-        ]
-        for r in range(tile.count):
-            factor = simd.broadcast(b, b.load(b.gep(a[1], [b.mul(a[2], I64(r))])))
-            for j, column in enumerate(columns):
-                updated = pair_products(b, factor, column, b.extract_value(sums, [r, j]))
-                sums = b.insert_value(sums, updated, [r, j])
-        return sums
+        def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+            def row(r: int, i: int) -> Any:
+                at = b.add(b.mul(a[2], I64(r)), I64(i))
+                return simd.broadcast(b, b.load(b.gep(a[1], [at])) if rows else I32(0))
 
-    return tile(tile, x, types.int64, w, types.UniTuple(types.int64, len(offsets))), emit
+            def column(j: int, i: int) -> Any:
+                at = b.add(b.mul(a[4], I64(i)), b.mul(a[5], I64(j)))
+                return simd.emit_load(b, types.int32, a[3], at)
+
+            return update(b, tile, a[0], lambda sums: add_run(b, sums, RUN, row, column, crossed))
+
+        return tile(tile, x, types.int64, w, types.int64, types.int64), emit
+
+    return add
+
+
+add_plain, add_crossed = _adder(False), _adder(SPARE_ADDERS)
+add_surplus = _adder(SPARE_ADDERS, rows=False)  # as if the rows were zeros

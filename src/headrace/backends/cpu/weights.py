@@ -30,6 +30,7 @@ TABLE_BITS = 8  # the fewest for embeddings and the head: 4 there cost as much a
 _BITS = {None: 16, "int8": 8, "wint8": 8, "int4": 4, "wint4": 4}
 _LOUDEST = 8  # times the median, for a column of a rotated matrix
 _SURVEYS = 3
+_SAMPLED_ROWS = 256
 
 
 def weight_bits(quantization: str | None) -> int:
@@ -49,14 +50,15 @@ def estimate_bytes(parameters: int, bits: int) -> int:
 class Matrix:
     """One or more experts, which are the first axis of every array but `order`.
 
-    weight[order[i]] is about row_scales[i] * column_scales * (row i of the panels, unrotated).
+    weight[order[i]] is about (row_scales[i] * (row i, unrotated) + center) * column_scales.
     """
 
     bits: int
     packed: NDArray[np.uint8]
     row_scales: NDArray[np.float32]
-    offsets: NDArray[np.int32]  # where each row's sum starts, to cancel unsigned activations' 128
+    offsets: NDArray[np.int32]  # each row's surplus, or what unsigned activations' 128 adds
     column_scales: NDArray[np.float32]
+    center: NDArray[np.float32]  # zero but for a table
     order: NDArray[np.int32]
 
 
@@ -95,14 +97,21 @@ class WeightStore:
         return values
 
     def matrix(
-        self, weights: tuple[Weight, ...], bits: int, experts: int = 1, gated: bool = False
+        self,
+        weights: tuple[Weight, ...],
+        bits: int,
+        experts: int = 1,
+        gated: bool = False,
+        table: bool = False,
     ) -> Matrix:
-        """The experts are shared equally among `weights`."""
+        """The experts are shared equally among `weights`. A table is embeddings or a head."""
         if (weights, bits) not in self._matrices:
-            self._matrices[weights, bits] = self._convert(weights, bits, experts, gated)
+            self._matrices[weights, bits] = self._convert(weights, bits, experts, gated, table)
         return self._matrices[weights, bits]
 
-    def _convert(self, weights: tuple[Weight, ...], bits: int, experts: int, gated: bool) -> Matrix:
+    def _convert(
+        self, weights: tuple[Weight, ...], bits: int, experts: int, gated: bool, table: bool
+    ) -> Matrix:
         rows, columns = weights[0].shape[0] * len(weights) // experts, weights[0].shape[1]
         width, order = round_up(columns, PANEL), _row_order(rows, gated)
         panels, rotated = len(order) // PANEL, bits < 16
@@ -113,7 +122,8 @@ class WeightStore:
         column_scales = np.zeros((experts, width), np.float32)
         for e, (weight, source) in enumerate(_read(weights, rows, width)):
             form = packing.FORMS[source.dtype.name]
-            shared = {"source": source.ctypes.data, "form": form, "width": width}
+            center = _center(source) if table else np.zeros(width, np.float32)
+            shared = {"source": source.ctypes.data, "form": form, "width": width, "center": center}
             column_scales[e] = self._column_scales(weight, rows, rotated, shared)
             self._run(
                 packing.packer(rotated),
@@ -126,12 +136,13 @@ class WeightStore:
                 totals=offsets[e],
                 **shared,
             )
-        offsets *= -128 * UNSIGNED[bits]
+        offsets *= 128 * UNSIGNED[bits] if rotated else 1
         self.digest.update(scales.tobytes() + column_scales.tobytes())
-        return Matrix(bits, packed, scales, offsets, column_scales, order)
+        center = self.keep(center * _inverse(column_scales[0]))
+        return Matrix(bits, packed, scales, offsets, column_scales, center, order)
 
     def _column_scales(
-        self, weight: Weight, rows: int, rotated: bool, source: dict[str, int]
+        self, weight: Weight, rows: int, rotated: bool, source: dict[str, Any]
     ) -> NDArray[np.float32]:
         """At 16 bits, each column's size, so that all weigh the same.
 
@@ -163,6 +174,15 @@ class WeightStore:
 def _signs(width: int) -> NDArray[np.float32]:
     """Random, so that no pattern in a row can survive the rotation as a peak."""
     return np.random.RandomState(0).choice([-1, 1], width).astype(np.float32)
+
+
+def _center(table: NDArray[Any]) -> NDArray[np.float32]:
+    """What a table's rows have in common. In some models it dwarfs what tells them apart.
+
+    It falls a little short of their median, so that a constant column keeps a scale.
+    """
+    sample = table[:: max(len(table) // _SAMPLED_ROWS, 1)].astype(np.float32)
+    return np.asarray(np.median(sample, 0) * np.float32(63 / 64))
 
 
 def _inverse(scales: NDArray[np.float32]) -> NDArray[np.float32]:
