@@ -7,7 +7,6 @@ import asyncio
 import fcntl
 import gc
 import os
-import resource
 import signal
 import sys
 import threading
@@ -19,11 +18,11 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from headrace.contract.open_files import raise_open_file_limit
 from headrace.perf.load import Tally
 
 T = TypeVar("T")
 
-_MACOS_OPEN_MAX = 10240
 _POLL_S = 0.1
 _INSIST_S = 2.0  # a shell or make may deliver one Ctrl-C twice
 
@@ -95,11 +94,7 @@ def _make_room_for_sockets() -> None:
 
     Left to grow during a run, that table stalls the loop for milliseconds at each doubling.
     """
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    for soft in (most, _MACOS_OPEN_MAX):  # macOS refuses its own "unlimited"
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (soft, most))
-            break
+    most = raise_open_file_limit()
     with suppress(OSError), open(os.devnull) as file:
         os.close(fcntl.fcntl(file, fcntl.F_DUPFD, min(most, 1 << 16) - 1))
 

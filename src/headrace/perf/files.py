@@ -1,5 +1,6 @@
 """Makes items of a dataset file's records: prompts, ShareGPT conversations and traces."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -116,7 +117,8 @@ def _read(
     for place, record in read_records(path, json_only, columns):
         try:
             if (item := parse(record)) is not None:
-                msgspec.json.encode(item)  # which finds half of a surrogate pair
+                # Half of a surrogate pair, which JSON can spell, could not be sent.
+                json.dumps([item.prompt, item.later_turns], ensure_ascii=False).encode()
                 items.append(item)
         except (ValueError, RecursionError) as error:
             raise SettingsError(f"{path}, {place}: {str(error).rstrip('.')}.") from None

@@ -10,7 +10,7 @@ DEFINITIONS = {
     "TTFT": "From the start to the first chunk with text, reasoning or a tool call in it. A paced "
     "request starts when it was due, so time spent waiting for a slot counts.",
     "TPOT": "(Latency - TTFT) / (output tokens - 1), per request. Replies of one token, or in "
-    "one chunk, have none.",
+    "one chunk, have none. Reasoning that was counted and not sent is left out.",
     "Chunk gap (ITL)": "The time between chunks of output, pooled over requests. It equals TPOT "
     "only if each chunk is one token.",
     "Latency": "From the start to the last chunk with output or a finish reason.",
