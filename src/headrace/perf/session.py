@@ -5,7 +5,6 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
-from importlib.metadata import version
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
+from headrace import __version__
 from headrace.contract.errors import HeadraceError, SettingsError
 from headrace.perf import store
 from headrace.perf.apis import open_api
@@ -194,7 +194,7 @@ class Session:
             model=args.model,
             url=target.secrets.hide(target.public_url),
             started_at=started_at.isoformat(timespec="seconds"),
-            headrace_version=version("headrace"),
+            headrace_version=__version__,
             arguments=json.loads(target.secrets.hide_in_json(msgspec.json.encode(public).decode())),
             parallel=step.parallel,
             rate=step.rate,
