@@ -1,16 +1,16 @@
 """Everything that crosses a link: typed data in MessagePack, one message to a frame."""
 
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from headrace import __version__
 from headrace.cluster.address import Address
 from headrace.contract.engine import Delta, EngineStats, Request
 
-VERSION = version("headrace")
+VERSION = __version__
 MAX_FRAME_BYTES = 64 << 20  # a worker disconnects a peer that announces more
 
 Seconds = Annotated[float, Meta(ge=0.1)]
