@@ -66,23 +66,30 @@ class Cache:
         """The longest prefix that every layer can resume from."""
         if not self.sharing:
             return Prefix([], [])
-        count, lookup = sequence.reusable // PAGE, self.pool.lookup
-        keys = self._keys(sequence, count)
-        found: list[int] = []
-        usable, gaps = 0, [-1] * self.groups  # each group's last missing page
-        for i in range(count):
-            for group, window in enumerate(self.layout.windows):
-                found.append(lookup(_part(keys[i], group)))
-                if found[-1] == NO_PAGE:
-                    gaps[group] = i
-                    if window is None:
-                        return self._prefix(found, keys, usable)
-            if NO_PAGE not in map(lookup, self._snapshot_keys(keys[i])) and all(
-                gap < _first_needed(window, (i + 1) * PAGE)
-                for gap, window in zip(gaps, self.layout.windows, strict=True)
-            ):
-                usable = i + 1
-        return self._prefix(found, keys, usable)
+        count, windows = sequence.reusable // PAGE, self.layout.windows
+        keys, found = self._keys(sequence, count), []
+        for group, window in enumerate(windows):
+            parts = [_part(key, group) for key in keys[:count]] if group else keys[:count]
+            found.append(self.pool.lookup_all(parts))
+            if window is None and NO_PAGE in found[-1]:
+                count = found[-1].index(NO_PAGE)
+        while count:
+            snapshot = self.pool.lookup_all(self._snapshot_keys(keys[count - 1]))
+            if NO_PAGE in snapshot:
+                count -= 1
+                continue
+            pages, gap = [NO_PAGE] * (count * self.groups), count
+            for group, window in enumerate(windows):
+                first = _first_needed(window, count * PAGE)
+                needed = pages[first * self.groups + group :: self.groups] = found[group][
+                    first:count
+                ]
+                if NO_PAGE in needed:
+                    gap = min(gap, first + needed.index(NO_PAGE))
+            if gap == count:
+                return Prefix(pages, snapshot)
+            count = gap  # any longer prefix needs that page too
+        return Prefix([], [])
 
     def fits(self, sequence: Sequence, prefix: Prefix, spare: int) -> bool:
         """Whether a waiting sequence can start from `prefix` and leave `spare` rows of pages."""
@@ -165,7 +172,7 @@ class Cache:
         if self.next_snapshot(sequence, at - 1) != at:
             return None
         keys = self._snapshot_keys(self.key(sequence, at))
-        known = [page for page in map(self.pool.lookup, keys) if page != NO_PAGE]
+        known = [page for page in self.pool.lookup_all(keys) if page != NO_PAGE]
         if len(known) == len(keys) or len(keys) > self.pool.available:
             return None
         self.pool.hold(known)
@@ -203,14 +210,6 @@ class Cache:
 
     def _snapshot_keys(self, key: bytes) -> list[bytes]:
         return [_part(key, self.groups + i) for i in range(self.layout.snapshot_pages)]
-
-    def _prefix(self, found: list[int], keys: list[bytes], count: int) -> Prefix:
-        pages = found[: count * self.groups]
-        for group, window in enumerate(self.layout.windows):
-            for i in range(_first_needed(window, count * PAGE)):
-                pages[i * self.groups + group] = NO_PAGE
-        snapshot = self._snapshot_keys(keys[count - 1]) if count else []
-        return Prefix(pages, [*map(self.pool.lookup, snapshot)])
 
     def _ends(self, tokens: int, computed: int) -> list[int]:
         """How far each group's pages must reach."""

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
+from itertools import repeat
 
 from headrace.backends.backend import NO_PAGE, PAGE
 
@@ -45,6 +46,9 @@ class PagePool:
 
     def lookup(self, key: bytes) -> int:
         return self._page_by_key.get(key, NO_PAGE)
+
+    def lookup_all(self, keys: Iterable[bytes]) -> list[int]:
+        return [*map(self._page_by_key.get, keys, repeat(NO_PAGE))]
 
     def available_beside(self, pages: Iterable[int]) -> int:
         """How many could still be taken after holding these."""

@@ -12,8 +12,8 @@ from headrace.engine.pace import Pace
 from headrace.engine.scheduler import Chunk, Scheduler
 from headrace.engine.sequence import Sequence
 
-_LONGEST_DRAFT = 15
-_LONGEST_MATCH = 16  # longer matches are no likelier to go on
+_LONGEST_DRAFT = 31
+_LONGEST_MATCH = 32  # longer matches are no likelier to go on
 _KEY_TOKENS = 3  # earlier outputs are found by this many tokens
 _REMEMBERED = 32768  # tokens of earlier outputs, in each of two generations
 _SEARCHED = 16384  # how far back a sequence looks in itself
@@ -40,7 +40,8 @@ class Speculator:
         self._older = self._recent.copy()
         # How often a match of each length goes on, when sampling and when greedy. Every lead is
         # checked against what follows, drafted or not, so these stay current at no risk.
-        self._odds = [[n / (n + 6) for n in range(_LONGEST_MATCH + 1)] for _ in range(2)]
+        lengths = range(_LONGEST_MATCH + 1)
+        self._odds = [[n / (n + 6) for n in lengths], [n**1.5 / (n**1.5 + 3) for n in lengths]]
 
     def draft(self, chunks: list[Chunk]) -> dict[Sequence, list[int]]:
         """The guesses that are worth their rows in this step, with pages reserved for them."""

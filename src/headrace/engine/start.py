@@ -5,8 +5,8 @@ import json
 import logging
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 
+from headrace import __version__
 from headrace.backends.backend import Backend, Capacity
 from headrace.backends.choice import open_backend
 from headrace.contract.engine import EngineInfo
@@ -54,7 +54,7 @@ def start_engine(
         opened - started,
         time.perf_counter() - opened,
     )
-    identity = json.dumps([weights, checkpoint.config, backend.name, version("headrace")])
+    identity = json.dumps([weights, checkpoint.config, backend.name, __version__])
     info = EngineInfo(
         model=settings.model,
         vocab_size=decoder.vocab_size,
