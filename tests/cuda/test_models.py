@@ -40,7 +40,7 @@ def error(logits, exact):
     return np.median(np.linalg.norm(logits - exact, axis=1) / np.linalg.norm(exact, axis=1))
 
 
-def errors_of_ours_and_theirs(model, folder, ids, **arguments):
+def errors_of_ours_and_theirs(model, folder, ids, place="cpu", **arguments):
     """Against float32, on weights that 16 bits hold exactly."""
     rounded = getattr(torch, DTYPE)
     for values in model.parameters():
@@ -49,7 +49,7 @@ def errors_of_ours_and_theirs(model, folder, ids, **arguments):
     exact = reference_logits(model, ids)
     with torch.no_grad():
         theirs = type(model).from_pretrained(folder, dtype=rounded, experts_implementation="eager")
-        theirs = theirs(torch.tensor([ids])).logits[0]
+        theirs = theirs.to(place)(torch.tensor([ids], device=place)).logits[0].cpu()
     ours = our_logits(folder, ids, **CUDA, **arguments)
     return error(ours, exact), error(theirs.float().numpy(), exact)
 
@@ -70,7 +70,8 @@ def test_logits_of_a_real_shape(tmp_path):
     config = transformers.AutoConfig.for_model(**MODELS["qwen3-0.6b"])
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    ours, theirs = errors_of_ours_and_theirs(model, tmp_path, random_ids(300, vocab_size=150000))
+    ids = random_ids(300, vocab_size=150000)
+    ours, theirs = errors_of_ours_and_theirs(model, tmp_path, ids, place="cuda")
     assert ours <= 1.1 * theirs
 
 

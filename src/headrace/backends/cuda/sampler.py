@@ -58,44 +58,14 @@ class Sampler:
 
     def launches(self, first: int = 0, rows: int = 1) -> list[Launch]:
         """Tally, scan, pick and report, for `rows` draws from the `first` on."""
-        logits, inputs, scores, sizes = self._logits, self._inputs, self._scores, self._sizes
-        lists = (self._counts, self._weights, self._drawn, self._results)
-        grid = (blocks(self._vocab, sampling.BLOCK), rows)
+        source, counts, scores = (self._logits, first, self._inputs), self._counts, self._scores
+        lists = (self._blocks, counts, self._weights, self._drawn, self._results)
+        sizes, every_block = self._sizes, (blocks(self._vocab, sampling.BLOCK), rows)
         return [
-            Launch(
-                sampling.tally,
-                (rows,),
-                inputs,
-                self._counts,
-                scores,
-                VOCAB=self._vocab,
-            ),
-            Launch(
-                sampling.scan,
-                grid,
-                logits,
-                first,
-                inputs,
-                self._counts,
-                scores,
-                self._blocks,
-                **sizes,
-            ),
-            Launch(
-                sampling.pick,
-                (rows,),
-                logits,
-                first,
-                inputs,
-                scores,
-                self._blocks,
-                *lists,
-                **sizes,
-                num_warps=8,
-            ),
-            Launch(
-                sampling.report, (rows,), logits, first, inputs, self._results, **sizes, num_warps=8
-            ),
+            Launch(sampling.tally, (rows,), self._inputs, counts, scores, VOCAB=self._vocab),
+            Launch(sampling.scan, every_block, *source, counts, scores, self._blocks, **sizes),
+            Launch(sampling.pick, (rows,), *source, scores, *lists, **sizes, num_warps=8),
+            Launch(sampling.report, (rows,), *source, self._results, **sizes, num_warps=8),
         ]
 
     def start(self, draws: Sequence[Draw]) -> Callable[[], Drawn]:
