@@ -34,7 +34,7 @@ def endless(count):
         ({"token_ids": [1 << 70]}, "outside"),
         ({"token_ids": []}, "empty"),
         ({"token_ids": [5] * 512}, "512 tokens.*context of 512"),
-        ({"token_ids": [5] * 500, "min_tokens": 20}, "20 tokens of output"),
+        ({"token_ids": [5] * 500, "min_tokens": 20}, "500 tokens > 492 maximum.* at least 20 kept"),
         ({"stop_token_ids": (999,)}, "stop_token_ids"),
         ({"sampling": Sampling(logit_bias=((300, 1.0),))}, "logit_bias"),
         ({"sampling": Sampling(allowed_token_ids=(300,))}, "allowed_token_ids"),

@@ -5,8 +5,8 @@ import itertools
 import os
 import secrets
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import NamedTuple
 
@@ -17,12 +17,12 @@ from msgspec.structs import replace
 from headrace.cluster import messages, sockets, submission
 from headrace.cluster.messages import Abort, Goodbye, Hello, Pages, Ping, Report, Welcome
 from headrace.cluster.wire import Wire
+from headrace.contract.admission import CLOSED, check_admissible, check_not_forked
 from headrace.contract.checks import check_requests
 from headrace.contract.delivery import hand_over
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
-from headrace.contract.errors import EngineError, InvalidRequestError
+from headrace.contract.errors import EngineError
 
-CLOSED = "The engine is closed. Create a new one."
 _PING_S = 0.25
 _LEASE_TIMEOUTS = 3  # a worker waits longer for us than we do for it
 _ABORTS = 50_000  # in one frame
@@ -129,7 +129,7 @@ class Link:
         return replace(stats, waiting=max(stats.waiting, len(self._unfinished) - stats.running))
 
     def reset_cache(self) -> None:
-        self._check_not_forked()
+        check_not_forked(self._pid)
         self._wire.send(messages.encode(messages.ResetCache()))
 
     def close(self) -> None:
@@ -154,15 +154,8 @@ class Link:
             self.settled.set_result(None)
         self._on_change(self)
 
-    def _check_not_forked(self) -> None:
-        if os.getpid() != self._pid:
-            raise EngineError(
-                "This engine belongs to the process that this one was forked from. "
-                "Create the LLM after the fork."
-            )
-
     def _rename(self, requests: Sequence[Request]) -> list[Request]:
-        self._check_not_forked()
+        check_not_forked(self._pid)
         check_requests(requests, self.describe())
         return [replace(request, id=next(self._aliases)) for request in requests]
 
@@ -170,9 +163,7 @@ class Link:
         self, frames: list[bytes], requests: Sequence[Request], entries: dict[str, _Unfinished]
     ) -> None:
         with self._lock:
-            if self.failure:
-                raise EngineError(self.failure)
-            check_unused(requests, self._alias_of)
+            check_admissible(requests, self._alias_of, self.failure)
             self._unfinished.update(entries)
             self._alias_of.update((entry.id, alias) for alias, entry in entries.items())
             for frame in frames:
@@ -250,14 +241,6 @@ class Link:
                     delta.id = entry.id
                     by_sink[entry.sink].append(delta)
         hand_over(self, by_sink)
-
-
-def check_unused(requests: Sequence[Request], unfinished: Container[str]) -> None:
-    for id, uses in Counter(request.id for request in requests).items():
-        if uses > 1 or id in unfinished:
-            raise InvalidRequestError(
-                f"The request id {id!r} is in use. Give each request its own.", "id"
-            )
 
 
 def _check_deltas(deltas: list[Delta], vocab_size: int) -> None:

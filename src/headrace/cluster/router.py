@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from headrace.cluster.affinity import prefix_hashes
-from headrace.cluster.link import CLOSED, Link, check_unused
+from headrace.cluster.link import Link
 from headrace.cluster.messages import Prefiller
 from headrace.cluster.roster import Member, Roster
+from headrace.contract.admission import CLOSED, check_admissible
 from headrace.contract.checks import check_requests
 from headrace.contract.delivery import hand_over
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
@@ -88,7 +89,7 @@ class Router:
         info = self.describe()
         check_requests(requests, info)
         with self._lock:
-            check_unused(requests, self._by_id)
+            check_admissible(requests, self._by_id)
             flights = [_Flight(request, sink, next(self._aliases)) for request in requests]
             for flight in flights:
                 self._by_id[flight.request.id] = self._by_alias[flight.alias] = flight

@@ -5,17 +5,17 @@ import logging
 import os
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from collections.abc import Sequence as Many
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
 
+from headrace.contract.admission import CLOSED, check_admissible, check_not_forked
 from headrace.contract.checks import check_requests
 from headrace.contract.delivery import hand_over
 from headrace.contract.engine import Delta, EngineInfo, EngineStats, Request, Sink
-from headrace.contract.errors import EngineError, InvalidRequestError
 from headrace.engine.exchange import PageExchange
 from headrace.engine.grammars import Grammars
 from headrace.engine.rules import Rules
@@ -55,11 +55,7 @@ class LocalEngine:
         return self._info
 
     def submit(self, requests: Many[Request], sink: Sink) -> None:
-        if os.getpid() != self._pid:
-            raise EngineError(
-                "This engine belongs to the process that this one was forked from. "
-                "Create the LLM after the fork."
-            )
+        check_not_forked(self._pid)
         check_requests(requests, self._info)
         sequences: list[Sequence] = []
         rules = None
@@ -67,13 +63,7 @@ class LocalEngine:
             rules = Rules(request, self._info, rules)
             sequences.append(Sequence(request, sink, rules))
         with self._locked():
-            if self._failure:
-                raise EngineError(self._failure)
-            for name, uses in Counter(request.id for request in requests).items():
-                if uses > 1 or name in self._unfinished:
-                    raise InvalidRequestError(
-                        f"The request id {name!r} is in use. Give each request its own.", "id"
-                    )
+            check_admissible(requests, self._unfinished, self._failure)
             self._unfinished.update((sequence.request.id, sequence) for sequence in sequences)
             by_grammar = defaultdict(list)
             for sequence in sequences:
@@ -119,7 +109,7 @@ class LocalEngine:
     def close(self) -> None:
         if os.getpid() != self._pid:
             return
-        self._failure = self._failure or "The engine is closed. Create a new one."
+        self._failure = self._failure or CLOSED
         self._chores.put(lambda: None)
         # The garbage collector or a signal handler can call this on one of the threads that it
         # would wait for, or under the lock that they need.
