@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -254,3 +256,16 @@ def test_a_stream_does_not_wait_for_ever_after_a_fork(scripted, monkeypatch):
         monkeypatch.setattr("os.getpid", lambda: 0)
         with pytest.raises(EngineError, match="fork"):
             next(stream)
+
+
+def test_a_call_compiles_its_stops_once_and_its_choices_share_their_time(scripted, monkeypatch):
+    escaped = []
+    monkeypatch.setattr("regex.escape", lambda text: escaped.append(text) or text)
+    clock = SimpleNamespace(thread_time=count(step=0.01).__next__)
+    monkeypatch.setattr("headrace.text.stop_patterns.time", clock)
+    llm, params = scripted("fine"), SamplingParams(stop="once", stop_regex="z")
+    assert llm.generate("a", params)[0].outputs.text == "fine"
+    params.n = 64
+    with pytest.raises(InvalidRequestError, match="too long"):
+        llm.generate("a", params)
+    assert escaped == ["once"]

@@ -154,3 +154,11 @@ def test_old_thinking_is_cleared_when_asked(serve):
         server.ok("/v1/messages", **ASKED | {"messages": messages}, context_management=edits)
     prompts = [server.engine.tokenizer.decode(r.token_ids) for r in server.engine.requests]
     assert prompts == ["1Hi2Hi3Hi", "Hi2Hi3Hi"]
+
+
+@pytest.mark.parametrize("as_blocks", [False, True])
+def test_instructions_that_a_gateway_joined_to_the_label_are_kept(server, as_blocks):
+    text = "x-anthropic-billing-header: cc_version=1.abc;\n\nBe brief."
+    system = [{"type": "text", "text": text}] if as_blocks else text
+    server.ok("/v1/messages", **ASKED, system=system)
+    assert "system\nBe brief." in server.prompt()

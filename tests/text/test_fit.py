@@ -6,7 +6,8 @@ from headrace import InvalidRequestError
 from headrace.text.fit import fit
 from headrace.text.messages import read_messages
 from headrace.text.template import ChatTemplate
-from headrace.text.tools import HERMES, read_tools
+from headrace.text.tool_formats import HERMES
+from headrace.text.tools import read_tools
 
 # Its system text goes in the first user turn, and it insists on taking turns.
 FOLDING = ChatTemplate(

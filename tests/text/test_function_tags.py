@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 from headrace import InvalidRequestError
+from headrace.text.tool_formats import FUNCTION_TAGS
 from headrace.text.tool_parser import ToolCallParser
-from headrace.text.tools import FUNCTION_TAGS
 from tests.support.templates import function_tags, tool
 from tests.text.test_grammar import Language
 from tests.text.test_parsers import cuts

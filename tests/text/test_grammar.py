@@ -13,8 +13,9 @@ from llguidance import LLMatcher, LLTokenizer
 from headrace import InvalidRequestError, StructuredOutputsParams
 from headrace.text.grammar import build_grammar
 from headrace.text.tokenizer import Tokenizer
+from headrace.text.tool_formats import HERMES, tool_format
 from headrace.text.tool_parser import ToolCallParser
-from headrace.text.tools import HERMES, read_tools, tool_format
+from headrace.text.tools import read_tools
 from tests.support import templates
 from tests.support.scripted import byte_tokenizer
 from tests.support.templates import tool

@@ -8,8 +8,8 @@ import pytest
 from headrace.text.fit import spell_calls
 from headrace.text.reasoning import ReasoningParser, ThinkingFormat
 from headrace.text.scanner import Scanner
+from headrace.text.tool_formats import FUNCTION_TAGS, HERMES, LLAMA3, MISTRAL, PHI4, TOOL_FORMATS
 from headrace.text.tool_parser import ToolCallParser
-from headrace.text.tools import FUNCTION_TAGS, HERMES, LLAMA3, MISTRAL, PHI4, TOOL_FORMATS
 
 NESTED = r'{"a": {"b": [1, {"c": "}\"</tool_call>\\"}]}, "d": {}}'
 F = '{"name": "f", "arguments": {"x": 1}}'

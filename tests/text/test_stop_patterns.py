@@ -1,4 +1,6 @@
 import re
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -42,3 +44,29 @@ def test_recursion_is_refused_before_it_runs(pattern):
 def test_endless_backtracking_is_cut_off():
     with pytest.raises(InvalidRequestError, match="too long"):
         PatternScanner([], [r"(a|aa|a\B)+\1$"]).feed("a" * 200 + "b")
+
+
+def charge(monkeypatch, seconds):
+    """Makes each search seem to take so long."""
+    clock = SimpleNamespace(thread_time=count(step=seconds).__next__)
+    monkeypatch.setattr("headrace.text.stop_patterns.time", clock)
+
+
+def test_choices_share_one_allowance(monkeypatch):
+    charge(monkeypatch, 0.2)
+    credits = {}
+    first, second, *rest = (PatternScanner([], ["z"], credits) for _ in range(8))
+    assert first.feed("a") + second.feed("b") == "ab"
+    for scanner in rest:
+        with pytest.raises(InvalidRequestError, match="too long"):
+            scanner.feed("a")
+    assert PatternScanner([], ["y"], credits).feed("a") == "a"
+
+
+@pytest.mark.parametrize(("held", "seconds"), [(0, 9e-5), (8000, 8e-4)])
+def test_ordinary_searches_earn_their_time_at_any_n(monkeypatch, held, seconds):
+    charge(monkeypatch, seconds)
+    credits = {}
+    scanners = [PatternScanner([], ["<.*>"], credits) for _ in range(1024)]
+    for piece in ["<" + "a" * held, *"abcdefg"]:
+        assert {scanner.feed(piece) for scanner in scanners} == {""}

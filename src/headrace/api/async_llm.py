@@ -130,7 +130,7 @@ def _is_light(inputs: list[Any]) -> bool:
                 if weight <= _LIGHT_WEIGHT:
                     inputs += item.values() if isinstance(item, dict) else item
             case SamplingParams(structured_outputs=None, guided_decoding=None, bad_words=None):
-                inputs.append(item.stop_regex)
+                inputs += item.stop, item.stop_regex
                 inputs += item.logit_bias, item.allowed_token_ids, item.stop_token_ids
             case _:
                 return False

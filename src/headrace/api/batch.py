@@ -18,12 +18,16 @@ from headrace.api.results import (
 )
 from headrace.contract.engine import Delta, Engine, Sink
 from headrace.contract.errors import InvalidRequestError
+from headrace.text.scanner import Credits
 
 
 class Batch:
     def __init__(self, engine: Engine, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
-        self.choices = [[Choice(job, i, r) for r in job.requests] for i, job in enumerate(jobs)]
+        credits: Credits = {}
+        self.choices = [
+            [Choice(job, i, r, credits) for r in job.requests] for i, job in enumerate(jobs)
+        ]
         self.unfinished = {choice.request.id: choice for row in self.choices for choice in row}
         self.abandoned = False  # its stream was dropped without being closed
         self.indivisible = len(jobs) == 1  # when one choice fails, the others are of no use

@@ -12,7 +12,8 @@ from headrace.text.messages import Message, read_messages
 from headrace.text.reasoning import ThinkingFormat, thinking_format
 from headrace.text.template import as_parts
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools import HERMES, read_tools, tool_format
+from headrace.text.tool_formats import HERMES, tool_format
+from headrace.text.tools import read_tools
 
 if TYPE_CHECKING:
     from headrace.text.response_template import ResponseTemplate

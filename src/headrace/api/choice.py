@@ -9,7 +9,7 @@ from headrace.contract.engine import Delta, Request, TokenLogprobs
 from headrace.contract.errors import EngineError, InvalidRequestError
 from headrace.text.detokenize import Detokenizer
 from headrace.text.reasoning import ReasoningParser
-from headrace.text.scanner import stop_scanner
+from headrace.text.scanner import Credits, stop_scanner
 from headrace.text.tool_parser import ToolCallParser
 
 
@@ -19,12 +19,12 @@ class Choice:
     Tokens go through one at a time, so that nothing depends on how the engine grouped them.
     """
 
-    def __init__(self, job: Job, prompt_index: int, request: Request) -> None:
+    def __init__(self, job: Job, prompt_index: int, request: Request, credits: Credits) -> None:
         self.job, self.prompt_index, self.request = job, prompt_index, request
         self.output_tokens = self.cached_tokens = self.reasoning_tokens = 0
         self.first_token_time = self.finished_time = self.queued_s = 0.0
         self._detokenizer = None if job.texts is None else Detokenizer(job.texts)
-        self._stops = stop_scanner(job.params.stop or (), job.params.stop_regex or ())
+        self._stops = stop_scanner(job.params.stop or (), job.params.stop_regex or (), credits)
         self._reasoning: ReasoningParser | None = None
         self._tools: ToolCallParser | None = None
         reading = job.reading

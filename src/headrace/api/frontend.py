@@ -12,7 +12,7 @@ from headrace.contract.errors import InvalidRequestError
 from headrace.contract.settings import EngineSettings
 from headrace.text.reasoning import thinking_format
 from headrace.text.tokenizer import Tokenizer
-from headrace.text.tools import tool_format
+from headrace.text.tool_formats import tool_format
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

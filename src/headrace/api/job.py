@@ -8,7 +8,7 @@ from headrace.contract.engine import Request
 from headrace.contract.params import SamplingParams
 from headrace.text.detokenize import Texts
 from headrace.text.reasoning import ThinkingFormat
-from headrace.text.tools import ToolFormat
+from headrace.text.tool_formats import ToolFormat
 
 
 class Reading(Struct, frozen=True):

@@ -30,7 +30,7 @@ from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import SamplingParams, check_integer
 from headrace.text.detokenize import Texts
 from headrace.text.messages import Message
-from headrace.text.tools import HERMES
+from headrace.text.tool_formats import HERMES
 
 
 def prepare(

@@ -54,10 +54,9 @@ def resolve(
                 f"{name} needs a tokenizer. Start without skip_tokenizer_init.", name
             )
     if params.stop_regex:
-        from headrace.text.stop_patterns import compile_stop_pattern  # imports regex
+        from headrace.text.stop_patterns import compile_stops  # imports regex
 
-        for pattern in params.stop_regex:
-            compile_stop_pattern(pattern)
+        compile_stops(tuple(params.stop or ()), tuple(params.stop_regex))
     max_tokens = params.max_tokens
     if max_tokens is None:
         max_tokens = max(defaults.max_tokens or info.max_model_len, params.min_tokens)

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _KEPT = 128
+# Each optional property of an object takes four. A mask's time grows with the square of this.
+_ITEMS_IN_ROW = 5000
 
 
 class Grammars:
@@ -29,7 +31,7 @@ class Grammars:
     def _compile(self, source: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=_ITEMS_IN_ROW, verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # builds the first lexer states, for every copy
         if matcher.is_error():

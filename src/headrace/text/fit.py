@@ -7,7 +7,7 @@ from typing import Any
 
 from headrace.text.parameters import PARAMETER_END
 from headrace.text.template import ChatTemplate, to_json
-from headrace.text.tools import ToolFormat
+from headrace.text.tool_formats import ToolFormat
 
 Messages = list[dict[str, Any]]
 

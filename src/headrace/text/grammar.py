@@ -15,7 +15,8 @@ from headrace.contract.params import StructuredOutputsParams
 from headrace.text.grammar_trial import trial
 from headrace.text.parameter_grammar import SHARED_RULES, parameter_rules
 from headrace.text.schema import schema_text
-from headrace.text.tools import MAX_TOOLS, Function, ToolFormat, Toolset
+from headrace.text.tool_formats import ToolFormat
+from headrace.text.tools import MAX_TOOLS, Function, Toolset
 
 MAX_GRAMMAR_CHARS = 1 << 20
 

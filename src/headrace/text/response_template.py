@@ -16,7 +16,7 @@ from msgspec import Struct
 from headrace.contract.errors import InvalidRequestError
 from headrace.text.fit import spell_calls
 from headrace.text.reasoning import THINKING_FORMATS, ThinkingFormat
-from headrace.text.tools import HERMES, TOOL_FORMATS, ToolFormat
+from headrace.text.tool_formats import HERMES, TOOL_FORMATS, ToolFormat
 
 _THINKING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _SAMPLE = {"name": "look_up", "arguments": {"town": "Oslo", "part": "old port"}}

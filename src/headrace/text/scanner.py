@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from headrace.text.stop_patterns import PatternScanner
 
+Credits = dict[tuple[str, ...], float]  # the seconds left to search for each list of patterns
+
 
 class Scanner:
     """Passes text on until a marker is complete, holding back only what may be the start of one."""
@@ -50,12 +52,12 @@ class Scanner:
 
 
 def stop_scanner(
-    strings: Sequence[str], patterns: Sequence[str]
+    strings: Sequence[str], patterns: Sequence[str], credits: Credits | None = None
 ) -> "Scanner | PatternScanner | None":
     if patterns:
         from headrace.text.stop_patterns import PatternScanner  # imports regex
 
-        return PatternScanner(strings, patterns)
+        return PatternScanner(strings, patterns, credits)
     return Scanner(strings) if strings else None
 
 

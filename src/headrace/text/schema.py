@@ -9,6 +9,7 @@ from headrace.contract.errors import InvalidRequestError
 from headrace.text.messages import plain_data
 
 MAX_SCHEMA_DEPTH = 100  # of JSON nesting; llguidance's own reader gives up at 128
+MAX_OPTIONAL_PROPERTIES = 1024  # of one object; with many more, the parser gives up mid-reply
 
 # Unbounded whitespace lets a model fill its whole reply with it.
 _OPTIONS = {"whitespace_pattern": r"[ \n\t]{1,8}", "lenient": False}
@@ -30,6 +31,7 @@ def schema_text(given: Any, param: str) -> str:
         if not isinstance(schema, dict):
             raise ValueError("it must be a JSON object")
         _check_depth(schema)
+        _check_width(schema)
         _close_objects(schema)
         return msgspec.json.encode(schema | {"x-guidance": _OPTIONS}).decode()
     except (ValueError, TypeError, RecursionError) as error:
@@ -43,6 +45,18 @@ def _check_depth(schema: dict[str, Any]) -> None:
         if not (level := [child for child in children if isinstance(child, dict | list | tuple)]):
             return
     raise ValueError(f"it is nested over {MAX_SCHEMA_DEPTH} deep. Flatten it with $defs and $ref")
+
+
+def _check_width(schema: dict[str, Any]) -> None:
+    for part in _parts(schema):
+        properties, required = part.get("properties"), part.get("required")
+        if isinstance(properties, dict):
+            optional = len(properties) - (len(required) if isinstance(required, list) else 0)
+            if optional > MAX_OPTIONAL_PROPERTIES:
+                raise ValueError(
+                    f"an object has {optional} optional properties, and the limit is "
+                    f"{MAX_OPTIONAL_PROPERTIES}. Require some, or group them in smaller objects"
+                )
 
 
 def _close_objects(schema: dict[str, Any]) -> None:

@@ -9,15 +9,26 @@ from functools import lru_cache
 import regex
 
 from headrace.contract.errors import InvalidRequestError
+from headrace.text.scanner import Credits
 
 _MAX_EXPANSION = 100_000
 # A search runs on the server's event loop, so one that backtracks without end must be cut off.
+# A call's choices share the credit. A piece earns many times what an ordinary search of it costs.
 _CREDIT_S = 0.5
-_CREDIT_PER_PIECE_S = 0.001
+_EARNED_PER_PIECE_S = 1e-4
+_EARNED_PER_CHAR_S = 1e-7  # of the text that is searched
+_MOST_EARNED_S = 1e-3
 
 
 @lru_cache(maxsize=64)
-def compile_stop_pattern(source: str) -> "regex.Pattern[str]":
+def compile_stops(
+    strings: tuple[str, ...], patterns: tuple[str, ...]
+) -> tuple["regex.Pattern[str]", ...]:
+    literals = [regex.compile("|".join(map(regex.escape, sorted(strings))))] if strings else []
+    return *map(_compile, patterns), *literals
+
+
+def _compile(source: str) -> "regex.Pattern[str]":
     try:
         if _expansion(source) > _MAX_EXPANSION:
             raise ValueError("it repeats too much")
@@ -44,13 +55,15 @@ def _expansion(source: str) -> int:
 class PatternScanner:
     """A `Scanner` for stop strings and patterns. It ends at the first piece that completes one."""
 
-    def __init__(self, strings: Sequence[str], patterns: Sequence[str]) -> None:
-        self._patterns = [*map(compile_stop_pattern, patterns)]
-        if strings:
-            self._patterns.append(regex.compile("|".join(map(regex.escape, sorted(strings)))))
+    def __init__(
+        self, strings: Sequence[str], patterns: Sequence[str], credits: Credits | None = None
+    ) -> None:
+        """Scanners with equal patterns and the same `credits` share their time, and fail as one."""
+        self._sources = tuple(patterns)
+        self._patterns = compile_stops(tuple(strings), self._sources)
+        self._credits = {} if credits is None else credits
         self._text = ""  # all of it, since a pattern may look behind
         self._passed = 0
-        self._credit_s = _CREDIT_S
         self.found: str | None = None
 
     def feed(self, text: str, armed: bool = True) -> str:
@@ -73,23 +86,29 @@ class PatternScanner:
 
     def _search(self) -> list["regex.Match[str]"]:
         matches = []
-        self._credit_s = min(self._credit_s + _CREDIT_PER_PIECE_S, _CREDIT_S)
+        credit_s = self._credits.get(self._sources, _CREDIT_S)
+        earned_s = _EARNED_PER_PIECE_S + _EARNED_PER_CHAR_S * (len(self._text) - self._passed)
+        credit_s = min(credit_s + min(earned_s, _MOST_EARNED_S), _CREDIT_S)
+        deadline = time.thread_time() + credit_s
         try:
             for pattern in self._patterns:
-                began = time.thread_time()
+                if credit_s < 0:
+                    break
                 # The timeout counts every thread's time, so it is only the backstop.
                 matches.append(
                     pattern.search(
                         self._text, self._passed, partial=True, timeout=1, concurrent=False
                     )
                 )
-                self._credit_s -= time.thread_time() - began
-                if self._credit_s < 0:
-                    raise TimeoutError
+                credit_s = deadline - time.thread_time()
         except (TimeoutError, MemoryError):
+            credit_s = -math.inf
+        if credit_s < 0:
+            self._credits[self._sources] = -math.inf
             raise InvalidRequestError(
                 "stop_regex takes too long to search for. Simplify it; nested repeats are the "
                 "usual cause.",
                 "stop_regex",
-            ) from None
+            )
+        self._credits[self._sources] = credit_s
         return [match for match in matches if match is not None]

@@ -14,7 +14,7 @@ from msgspec import Struct
 from headrace.text.parameters import PARAMETER_END, Parameter, parameter
 from headrace.text.scanner import Scanner, TrimmingScanner
 from headrace.text.template import to_json
-from headrace.text.tools import MISTRAL, ToolFormat
+from headrace.text.tool_formats import MISTRAL, ToolFormat
 
 T = TypeVar("T")
 # Is sent characters. It starts on its own first character, and returns on its last.

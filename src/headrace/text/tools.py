@@ -1,113 +1,17 @@
-"""Tool definitions, and the formats that models call them in."""
+"""The tools that a request offers, and which of them may be called."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from headrace.contract.errors import InvalidRequestError, SettingsError
+from headrace.contract.errors import InvalidRequestError
 from headrace.text.messages import plain_data
 
 MAX_TOOLS = 1024
 
 ToolChoice = Literal["none", "auto", "required"] | Mapping[str, Any]
-
-
-class ToolFormat(NamedTuple):
-    """How calls are written: `before`, calls with `between` them, then `after`."""
-
-    marker: str  # announces calls
-    before: str
-    call: str  # the text before a call's arguments, with NAME for the function's name
-    call_end: str
-    between: str
-    after: str
-    tokens: tuple[str, ...]  # markup that may be single tokens
-    bare: bool = False  # a reply may open with a call and no marker
-    tagged: bool = False  # arguments are `<parameter=KEY>` tags, not JSON
-    inner_marker: str = ""  # ends `before`, and announces a call whose marker was left out
-
-    @property
-    def closing(self) -> str:
-        """The tag that ends calls, if there is one."""
-        return self.after.lstrip("]\n")
-
-
-HERMES = ToolFormat(
-    marker="<tool_call>",
-    before="<tool_call>\n",
-    call='{"name": "NAME", "arguments": ',
-    call_end="}",
-    between="\n</tool_call>\n<tool_call>\n",
-    after="\n</tool_call>",
-    tokens=("<tool_call>", "</tool_call>"),
-)
-LLAMA3 = ToolFormat(
-    marker="<|python_tag|>",
-    before="",
-    call='{"name": "NAME", "parameters": ',
-    call_end="}",
-    between="; ",
-    after="",
-    tokens=("<|python_tag|>",),
-    bare=True,
-)
-MISTRAL = ToolFormat(
-    marker="[TOOL_CALLS]",
-    before="[TOOL_CALLS] [",
-    call='{"name": "NAME", "arguments": ',
-    call_end="}",
-    between=", ",
-    after="]",
-    tokens=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
-)
-MISTRAL_ARGS = MISTRAL._replace(
-    before="[TOOL_CALLS]", call="NAME[ARGS]", call_end="", between="[TOOL_CALLS]", after=""
-)
-FUNCTION_TAGS = HERMES._replace(
-    before=HERMES.before + "<function=",
-    call="NAME>\n",
-    call_end="</function>",
-    between=HERMES.between + "<function=",
-    tagged=True,
-    inner_marker="<function=",
-)
-PHI4 = HERMES._replace(
-    marker="<|tool_call|>",
-    before="<|tool_call|>[",
-    between=", ",
-    after="]<|/tool_call|>",
-    tokens=("<|tool_call|>", "<|/tool_call|>"),
-)
-TOOL_FORMATS = (HERMES, FUNCTION_TAGS, LLAMA3, MISTRAL, MISTRAL_ARGS, PHI4)
-_BY_NAME = {
-    "hermes": HERMES,
-    "qwen": HERMES,
-    "qwen3_xml": FUNCTION_TAGS,
-    "qwen3_coder": FUNCTION_TAGS,
-    "llama3_json": LLAMA3,
-    "mistral": MISTRAL,
-    "phi4_mini": PHI4,
-}
-
-
-def tool_format(parser: str | None, template: str) -> ToolFormat | None:
-    """The format that `parser` names, or else the one that the chat template teaches."""
-    if parser is not None and parser not in _BY_NAME:
-        raise SettingsError(
-            f"Unknown tool_call_parser {parser!r}. Use one of {', '.join(_BY_NAME)}, or leave it "
-            "out to follow the chat template."
-        )
-    if parser == "mistral" or (parser is None and MISTRAL.marker in template):
-        return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
-    if parser is not None:
-        return _BY_NAME[parser]
-    if HERMES.marker in template and "<arg_key>" not in template:
-        return FUNCTION_TAGS if "<function=" in template else HERMES
-    if "<|/tool|>" in template:
-        return PHI4
-    return LLAMA3 if "<|start_header_id|>" in template and '"parameters"' in template else None
 
 
 class Function(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Turns Anthropic's messages and tools into the OpenAI-style ones that templates read."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,7 +13,7 @@ from headrace.server.thinking import Effort, effort_tokens, effort_variables
 
 # Claude Code opens `system` with this label, which differs between conversations. In the prompt it
 # would keep them from sharing the long prefix that follows.
-_BILLING_LABEL = "x-anthropic-billing-header:"
+_BILLING_LABEL = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
 class _Block(Struct):
@@ -122,10 +123,8 @@ class Conversation(Fields, kw_only=True):
     def chat_messages(self) -> list[dict[str, Any]]:
         if not self.messages:
             raise InvalidRequestError("There are no messages. Give at least one.", "messages")
-        system = self.system
-        if isinstance(system, list):
-            system = [b for b in system if not (b.text or "").startswith(_BILLING_LABEL)]
-        messages = [{"role": "system", "content": _text(system, "system")}] if system else []
+        system = _BILLING_LABEL.sub("", _text(self.system, "system"))
+        messages = [{"role": "system", "content": system}] if system else []
         messages += (m for message in _merged(self.messages) for m in _translate(message))
         if turns := self.context_management.thinking_turns():
             for message in [m for m in messages if m.get("reasoning_content")][:-turns]:

@@ -1,0 +1,56 @@
+"""The widest grammars that the front end accepts run to their end in the engine."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from headrace import InvalidRequestError, StructuredOutputsParams
+from headrace.engine.grammars import Grammars
+from headrace.text.grammar import build_grammar
+from headrace.text.schema import MAX_OPTIONAL_PROPERTIES
+from headrace.text.tokenizer import Tokenizer
+from headrace.text.tool_formats import FUNCTION_TAGS, HERMES
+from headrace.text.tools import MAX_TOOLS, read_tools
+from tests.support.scripted import byte_tokenizer
+
+
+def wide(count):
+    return {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(count)}}
+
+
+def calls(format, names, parameters=None):
+    tools = [{"function": {"name": name, "parameters": parameters}} for name in names]
+    return build_grammar(None, read_tools(tools, "required", True), format, {})
+
+
+def follow(source, text):
+    files = byte_tokenizer()
+    info = SimpleNamespace(tokenizer=files, vocab_size=None, eos_token_ids=(0,))
+    matcher = Grammars(info).compile(source)
+    for token in Tokenizer(files).encode(text):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+    return matcher.is_accepting()
+
+
+def test_an_object_with_the_most_optional_properties():
+    constraint = StructuredOutputsParams(json=wide(MAX_OPTIONAL_PROPERTIES))
+    assert follow(build_grammar(constraint, None, HERMES, {}), '{"p0": 1, "p1000": 2}')
+
+
+def test_one_more_is_refused_before_it_starts():
+    schema = {"type": "array", "items": wide(MAX_OPTIONAL_PROPERTIES + 1)}
+    with pytest.raises(InvalidRequestError, match="1025 optional properties"):
+        build_grammar(StructuredOutputsParams(json=schema), None, HERMES, {})
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        (HERMES, '<tool_call>\n{"name": "f7", "arguments": {}}\n</tool_call>'),
+        (FUNCTION_TAGS, "<tool_call>\n<function=f7>\n</function>\n</tool_call>"),
+    ],
+    ids=["json", "tags"],
+)
+def test_a_call_among_the_most_tools(format, text):
+    assert follow(calls(format, [f"f{i}" for i in range(MAX_TOOLS)]), text)
