@@ -100,6 +100,23 @@ def a_pattern_may_use_its_last_token_but_not_be_cut(s):
 
 
 @on(NATIVE)
+def words_that_fit_their_pattern_may_end_at_the_limit(s):
+    words, sentence = forks = s.fork(2)
+    forks += "one two three one two three one two three"
+    words += sgl.gen("x", 3, regex=r"[a-z ]+")
+    sentence += sgl.gen("x", 12, regex=r"( ?[a-z]+)+ end\.")  # backtracking would never finish
+    assert words["x"] == " one two three"
+    assert words.get_meta_info("x")["finish_reason"]["type"] == "length"
+    assert "max_tokens cut" in str(sentence.error())
+
+
+@on(NATIVE, stream=True)
+def half_a_character_at_the_limit_is_dropped_from_a_pattern(s):
+    s += "鬱鬱鬱" + sgl.gen("x", 4, regex="鬱+")  # three tokens each
+    assert (s["x"], s.text()) == ("鬱", "鬱" * 4)
+
+
+@on(NATIVE)
 def a_stop_at_whitespace_leaves_room_for_a_typed_value(s):
     s += "1, 2, 3, " + sgl.gen_int("x", stop_regex=r"\s")
     assert s["x"] == "4"

@@ -18,6 +18,7 @@ from tests.lang.support import (
     completion,
     run,
 )
+from tests.support.models import GPT2
 
 
 def ask(step):
@@ -235,15 +236,15 @@ def test_anthropic_requests(mock):
 
 
 class Words:
-    """A tokenizer whose tokens are the words of `VOCABULARY`."""
+    """A tokenizer whose tokens are words. Like SentencePiece, it drops a text's first space."""
 
-    VOCABULARY = ("In", " New", " York", " Jersey", " Paris", ".")
+    VOCABULARY = ("In", " New", " York", " Jersey", " Paris", ".", "a")
 
     def encode(self, text):
         return [self.VOCABULARY.index(word) for word in text.replace(" ", "| ").split("|")]
 
     def decode(self, ids):
-        return "".join(self.VOCABULARY[id] for id in ids)
+        return "".join(self.VOCABULARY[id] for id in ids).removeprefix(" ")
 
 
 @pytest.mark.parametrize(("second", "chosen"), [(" York", " New York"), (".", " New")])
@@ -273,6 +274,15 @@ def test_logit_bias_needs_the_models_own_tokenizer(mock):
     with pytest.raises(SettingsError, match="tokenizer="):
         run("In" + sgl.select("x", ["a", "b"]), gpt(mock, "llama", is_chat_model=False)).sync()
     assert len(mock.seen) == 1
+    with pytest.raises(SettingsError, match="is_chat_model=False"):
+        gpt(mock, "llama", tokenizer=Words())
+
+
+def test_the_tokenizer_may_be_named(mock):
+    mock.replies = [completion("no scores"), completion(" Paris")]
+    backend = gpt(mock, "gpt2", is_chat_model=False, tokenizer=GPT2)
+    assert run("In" + sgl.select("x", [" New", " Paris"]), backend)["x"] == " Paris"
+    assert mock.bodies[-1]["logit_bias"] == {"968": 100, "6342": 100}
 
 
 def test_typed_values_on_a_completion_model(mock):

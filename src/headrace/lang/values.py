@@ -17,6 +17,7 @@ PATTERNS: dict[Dtype, str] = {
 NUMBERS = ("int", "float")
 PEEK_TOKENS = 5  # enough to tell ",000" from ",0001"
 
+_NUMERAL = re.compile(r"\s*[-+]?[0-9,.]+(?:[eE][-+]?[0-9]+)?")
 _THOUSANDS = re.compile(r"[-+]?[0-9]{1,3}(?:,[0-9]{3})+(?!,?[0-9])")
 
 
@@ -34,10 +35,24 @@ async def whole_number(
 ) -> str:
     """`leading_number`. If `text` ran out of tokens within it, `peek` gives what comes next."""
     number = leading_number(text, dtype)
-    is_open = ran_out and number and re.fullmatch(r"[-+]?[0-9,.]+", text.lstrip())
+    is_open = ran_out and number and _NUMERAL.fullmatch(text)
     if is_open and leading_number(text + await peek(), dtype) != number:
-        raise cut_short(text)
+        raise _cut_short(text)
     return number
+
+
+def check_cut(text: str, options: GenOptions) -> None:
+    """Of a constrained reply that ran out. Fewer words may do; fewer digits change a number."""
+    if _NUMERAL.fullmatch(text) or (options.regex is not None and not _fits(text, options.regex)):
+        raise _cut_short(text)
+
+
+def _fits(text: str, pattern: str) -> bool:
+    """In the engine's dialect, and with no backtracking."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_regex(pattern), log_level=0)
+    return matcher.consume_tokens([*text.encode()]) and matcher.is_accepting()
 
 
 def read_value(text: str, options: GenOptions, schema: Any) -> Any:
@@ -54,7 +69,7 @@ def read_value(text: str, options: GenOptions, schema: Any) -> Any:
     return text
 
 
-def cut_short(text: str) -> ProgramError:
+def _cut_short(text: str) -> ProgramError:
     return ProgramError(
         f"max_tokens cut the value short, at {text!r:.300}. Raise it, or give a regex that bounds "
         "the value's length."

@@ -172,9 +172,7 @@ class Completions:
             first, *others = alive.values()
             at = min(shared_length(first, ids) for ids in others)
             complete = next((choice for choice, ids in alive.items() if len(ids) == at), None)
-            onward = {
-                ids[at]: encoding.decode([ids[at]]) for ids in alive.values() if len(ids) > at
-            }
+            onward = {ids[at]: _spell(encoding, ids[at]) for ids in alive.values() if len(ids) > at}
             if len(onward) > _MOST_BIASES or len({*onward.values()}) < len(onward):
                 raise UnsupportedError(
                     f"The API can tell apart at most {_MOST_BIASES} choices at once, by whole "
@@ -196,6 +194,12 @@ class Completions:
                 return complete
             alive = {choice: ids for choice, ids in alive.items() if ids[at : at + 1] == [token]}
         return next(iter(alive))
+
+
+def _spell(encoding: Encoding, token: int) -> str:
+    """Its text after other text. SentencePiece drops the space before a first token."""
+    before = encoding.encode("a")
+    return encoding.decode([*before, token]).removeprefix(encoding.decode(before))
 
 
 def _json_string(content: str) -> str:

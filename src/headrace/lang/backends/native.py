@@ -25,13 +25,14 @@ from headrace.lang.choices import (
 from headrace.lang.layout import Layout
 from headrace.lang.options import GenOptions
 from headrace.lang.transcript import Transcript
-from headrace.lang.values import NUMBERS, PATTERNS, PEEK_TOKENS, cut_short, whole_number
+from headrace.lang.values import NUMBERS, PATTERNS, PEEK_TOKENS, check_cut, whole_number
 from headrace.text.scanner import stop_scanner
 from headrace.text.tokenizer import Tokenizer
 
 _THREADED_CHARS = 20_000  # tokenizing more would hold up every other program
 _TAIL_CHARS, _ANCHOR_TOKENS = 256, 8
 _BODY_TOKENS = 1 << 19  # each choice repeats the prefix, and a server limits a body's size
+_HALF_CHARACTER = "\ufffd"  # what a reply ends in if it is cut within one
 # After a number the model may write anything, or it could end one only by ending its reply.
 _AFTER_NUMBER = r"(?:[^0-9](?s:.)*)?"
 _PAST_NUMBER = {"int": r"(?<=[0-9]),?[^0-9,]", "float": r"(?<=[0-9])[,.]?[^0-9,.]"}
@@ -120,8 +121,9 @@ class NativeBackend(Backend, ABC):
                 if index == 0:
                     if not frame["text"].startswith(heard):
                         raise malformed("its frames are not cumulative")
-                    emit(frame["text"][len(heard) :], dict(frame["meta_info"]))
-                    heard = frame["text"]
+                    text = frame["text"].rstrip(_HALF_CHARACTER)  # `_value` may drop that
+                    emit(text[len(heard) :], dict(frame["meta_info"]))
+                    heard = text
         if sum(bool(reply["meta_info"].get("finish_reason")) for reply in replies.values()) < count:
             raise unfinished()
         return [replies[index] for index in range(count)]
@@ -143,8 +145,9 @@ class NativeBackend(Backend, ABC):
             return await whole_number(text, options.dtype, was_cut, peek)
         if options.dtype:
             return text.lstrip()
-        if was_cut and (options.regex is not None or (options.json_schema and text[-1:].isdigit())):
-            raise cut_short(text)
+        if was_cut and options.constrained:
+            text = text.rstrip(_HALF_CHARACTER)
+            check_cut(text, options)
         return text
 
     async def _encode(self, prompt: str, transcript: Transcript) -> list[int]:

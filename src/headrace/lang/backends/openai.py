@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from headrace.contract.errors import SettingsError
 from headrace.lang.backends.base import Emit, Json, Reply
 from headrace.lang.backends.collector import Collector
 from headrace.lang.backends.completions import Completions, Encoding, Logprobs
@@ -20,6 +21,8 @@ from headrace.lang.errors import UnsupportedError
 from headrace.lang.layout import Layout
 from headrace.lang.options import GenOptions
 from headrace.lang.transcript import Transcript
+from headrace.models.hub import fetch_tokenizer
+from headrace.text.tokenizer import Tokenizer
 
 _COMPLETION_MODEL = re.compile(r"(ft:)?(gpt-3\.?5-turbo-instruct|davinci-002|babbage-002)")
 _SAMPLING = ("temperature", "top_p", "frequency_penalty", "presence_penalty")
@@ -62,7 +65,7 @@ class OpenAI(PaidBackend):
         is_azure: bool = False,
         *,
         is_reasoning_model: bool | None = None,
-        tokenizer: Encoding | None = None,
+        tokenizer: str | Encoding | None = None,
         **client_kw: Any,
     ) -> None:
         """`client_kw` go to the SDK's client. What is left None is judged by the model's name."""
@@ -74,6 +77,12 @@ class OpenAI(PaidBackend):
         self.is_chat_model = is_chat_model
         self.is_reasoning_model &= is_chat_model
         self.layout = Layout(chat_template)
+        if is_chat_model and tokenizer is not None:
+            raise SettingsError(
+                "tokenizer is only for completion models. Remove it, or pass is_chat_model=False."
+            )
+        if isinstance(tokenizer, str):
+            tokenizer = Tokenizer(fetch_tokenizer(tokenizer))
         self._completions = Completions(self._complete, self._echo, model_name, tokenizer)
 
     async def generate(
