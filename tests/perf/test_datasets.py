@@ -46,6 +46,10 @@ def test_a_text_file_may_mix_text_messages_and_bodies_and_repeats(prompts):
     assert prompts(5, content, "data.txt") == ["42", "[INST] a\u2028b", [user("b")], body, "42"]
 
 
+def test_a_text_file_may_hold_token_ids(prompts):
+    assert prompts(3, "[5, 6]\n[7]\n[1] Ibid. [2]", "data.txt") == [[5, 6], [7], "[1] Ibid. [2]"]
+
+
 def test_json_lines_in_every_shape(prompts):
     content = lines(42, "a", [5, 6], {"prompt": "b"}, {"messages": [user("c")]})
     assert prompts(5, content) == ["42", "a", [5, 6], "b", [user("c")]]

@@ -17,7 +17,7 @@ Records = Iterator[tuple[str, Any]]  # each value after its place, such as "line
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _SEPARATORS = {".csv": ",;\t", ".tsv": "\t"}
-_LOOKS_LIKE_JSON = re.compile(r'\{\s*"|\[\s*\{')  # unlike "[INST] Hello"
+_LOOKS_LIKE_JSON = re.compile(r'\{\s*"|\[\s*(\{|\d+(\s*,\s*\d+)*+\s*\]$)')  # unlike "[INST] Hi"
 _MOST_TITLE_LINES = 10
 _MOST_CELL_CHARACTERS = 1 << 30  # the csv module's own limit is below a long prompt
 
