@@ -20,7 +20,8 @@ bench: .venv/base
 	$(BIN)/python -m benchmarks.bench $(ARGS)
 
 # These three use $(PYTHON) itself, which needs the cuda extra: see docs/cuda.md.
-ON_GPU := HEADRACE_TEST_GPU=1 PYTHONPATH=src
+FROM_SRC := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH}
+ON_GPU := HEADRACE_TEST_GPU=1 $(FROM_SRC)
 
 test-gpu:
 	$(ON_GPU) $(PYTHON) -m pytest -q -k cuda tests/backends tests/cuda tests/quantization \
@@ -33,7 +34,7 @@ sanitize-gpu:
 		$(PYTHON) -m pytest -q tests/cuda -k "every_kernel or test_attention or overflow" $(ARGS)
 
 bench-gpu:
-	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(FROM_SRC) $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("$(PYTHON) is older than 3.11. Add PYTHON=python3.12, or the like.")'
