@@ -160,3 +160,13 @@ def test_grammar_applies_after_capped_thinking(engine, tokenizer, start_ids, bia
         assert answer.tokens[: len(start_ids)] == list(start_ids)
         assert answer.tokens[thought : thought + 2] == [9, 10]
     assert tokenizer.decode(answer.tokens[thought + 2 if thought else 0 :]) in ("yes", "no")
+
+
+def test_earlier_outputs_are_guesses_only_within_their_scope(engine):
+    def accepted(scope):
+        before = engine.stats().accepted_tokens
+        run(engine, Request("a", [504], 60, Sampling(2.0), seed=5, cache_scope=scope))
+        return engine.stats().accepted_tokens - before
+
+    first, again, elsewhere = map(accepted, ("mine", "mine", "theirs"))
+    assert first == elsewhere == 0 and again > 30

@@ -78,17 +78,18 @@ class Cache:
             if NO_PAGE in snapshot:
                 count -= 1
                 continue
-            pages, gap = [NO_PAGE] * (count * self.groups), count
-            for group, window in enumerate(windows):
-                first = _first_needed(window, count * PAGE)
-                needed = pages[first * self.groups + group :: self.groups] = found[group][
-                    first:count
-                ]
-                if NO_PAGE in needed:
-                    gap = min(gap, first + needed.index(NO_PAGE))
-            if gap == count:
+            firsts = [_first_needed(window, count * PAGE) for window in windows]
+            gaps = [
+                first + needed.index(NO_PAGE)
+                for window, first, known in zip(windows, firsts, found, strict=True)
+                if window and NO_PAGE in (needed := known[first:count])
+            ]
+            if not gaps:
+                pages = [NO_PAGE] * (count * self.groups)
+                for group, first in enumerate(firsts):
+                    pages[first * self.groups + group :: self.groups] = found[group][first:count]
                 return Prefix(pages, snapshot)
-            count = gap  # any longer prefix needs that page too
+            count = min(gaps)  # any longer prefix needs that page too
         return Prefix([], [])
 
     def fits(self, sequence: Sequence, prefix: Prefix, spare: int) -> bool:

@@ -80,13 +80,13 @@ class PageExchange:
 
     def touch(self, keys: list[bytes]) -> None:
         """Make these pages the last to be evicted."""
-        pages = [page for page in map(self._pool.lookup, keys) if page != NO_PAGE]
+        pages = [page for page in self._pool.lookup_all(keys) if page != NO_PAGE]
         self._pool.hold(pages)
         self._pool.release(pages)
 
     def read(self, keys: list[bytes]) -> memoryview:
         self.pages_sent += len(keys)
-        return self._backend.read_pages([self._pool.lookup(key) for key in keys]).data
+        return self._backend.read_pages(self._pool.lookup_all(keys)).data
 
     def write(self, keys: list[bytes], content: memoryview) -> None:
         """Take in what another engine's `read` gave, if it is whole and there is room."""

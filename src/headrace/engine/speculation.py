@@ -7,6 +7,7 @@ same sequence, or in an earlier output of its cache scope.
 
 from array import array
 from dataclasses import dataclass
+from zlib import crc32
 
 from headrace.engine.pace import Pace
 from headrace.engine.scheduler import Chunk, Scheduler
@@ -15,7 +16,7 @@ from headrace.engine.sequence import Sequence
 _LONGEST_DRAFT = 31
 _LONGEST_MATCH = 32  # longer matches are no likelier to go on
 _KEY_TOKENS = 3  # earlier outputs are found by this many tokens
-_REMEMBERED = 32768  # tokens of earlier outputs, in each of two generations
+_REMEMBERED = 65536  # places in earlier outputs
 _SEARCHED = 16384  # how far back a sequence looks in itself
 _MARGIN = 1.15  # by which a guess's worth must exceed its cost
 _LEARNING_RATE = 0.03
@@ -36,8 +37,7 @@ class Speculator:
     def __init__(self, scheduler: Scheduler, pace: Pace, least_chance: float) -> None:
         self._scheduler, self._pace, self._least_chance = scheduler, pace, least_chance
         self._leads: dict[Sequence, _Lead] = {}
-        self._recent: dict[tuple[str, bytes], tuple[array[int], int]] = {}
-        self._older = self._recent.copy()
+        self.forget()
         # How often a match of each length goes on, when sampling and when greedy. Every lead is
         # checked against what follows, drafted or not, so these stay current at no risk.
         lengths = range(_LONGEST_MATCH + 1)
@@ -72,14 +72,16 @@ class Speculator:
     def remember(self, sequence: Sequence) -> None:
         """Keep a finished sequence's output as a source of guesses."""
         output = sequence.tokens[sequence.prompt_length :][-_REMEMBERED:]
-        if len(self._recent) > _REMEMBERED:
-            self._older, self._recent = self._recent, {}
-        raw, scope = output.tobytes(), sequence.request.cache_scope
+        raw, entry = output.tobytes(), (sequence.request.cache_scope, output)
+        salt = _salt(sequence)
         for at in range(_KEY_TOKENS, len(output)):
-            self._recent[scope, raw[(at - _KEY_TOKENS) * _WIDTH : at * _WIDTH]] = output, at
+            slot = crc32(raw[(at - _KEY_TOKENS) * _WIDTH : at * _WIDTH], salt) % _REMEMBERED
+            self._outputs[slot], self._places[slot] = entry, at
 
     def forget(self) -> None:
-        self._recent, self._older = {}, {}
+        # A table of fixed size, in which a newer place takes over an older one's slot.
+        self._outputs: list[tuple[str, array[int]] | None] = [None] * _REMEMBERED
+        self._places = array("i", [0]) * _REMEMBERED
 
     def _odds_for(self, sequence: Sequence) -> list[float]:
         return self._odds[sequence.request.sampling.temperature == 0]
@@ -113,9 +115,10 @@ class Speculator:
 
     def _search(self, sequence: Sequence) -> _Lead | None:
         tokens, raw = sequence.tokens, sequence.tokens[-_SEARCHED:].tobytes()
-        key = (sequence.request.cache_scope, raw[-_KEY_TOKENS * _WIDTH :])
-        earlier = self._recent.get(key) or self._older.get(key)
-        best = _lead(*earlier, tokens) if earlier else None
+        slot, best = crc32(raw[-_KEY_TOKENS * _WIDTH :], _salt(sequence)) % _REMEMBERED, None
+        if (earlier := self._outputs[slot]) and earlier[0] == sequence.request.cache_scope:
+            lead = _lead(earlier[1], self._places[slot], tokens)
+            best = lead if lead.match >= _KEY_TOKENS else None
         # The latest occurrence of an ending longer than the best so far, a few times over.
         for _ in range(3):
             wanted = ((best.match if best else 0) + 1) * _WIDTH
@@ -124,6 +127,10 @@ class Speculator:
                 break
             best = _lead(tokens, len(tokens) - (len(raw) - found - wanted) // _WIDTH, tokens)
         return best
+
+
+def _salt(sequence: Sequence) -> int:
+    return crc32(sequence.request.cache_scope.encode(errors="surrogatepass"))
 
 
 def _lead(source: "array[int]", at: int, tokens: "array[int]") -> _Lead:

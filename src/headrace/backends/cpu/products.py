@@ -33,7 +33,10 @@ class Jobs(NamedTuple):
 
 
 class Products:
-    """Activations are float32 [rows + SPARE_ROWS, width], with zero columns up to a PANEL."""
+    """Activations are float32 [rows + SPARE_ROWS, width], padded up to a PANEL.
+
+    The padding is zero, except in a head's logits.
+    """
 
     def __init__(self, tape: Tape, weights: WeightStore) -> None:
         self._tape, self._weights = tape, weights

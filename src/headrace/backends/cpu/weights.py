@@ -138,8 +138,8 @@ class WeightStore:
             )
         offsets *= 128 * UNSIGNED[bits] if rotated else 1
         self.digest.update(scales.tobytes() + column_scales.tobytes())
-        center = self.keep(center * _inverse(column_scales[0]))
-        return Matrix(bits, packed, scales, offsets, column_scales, center, order)
+        scaled_center = self.keep(center * _inverse(column_scales[0]))
+        return Matrix(bits, packed, scales, offsets, column_scales, scaled_center, order)
 
     def _column_scales(
         self, weight: Weight, rows: int, rotated: bool, source: dict[str, Any]
@@ -179,7 +179,8 @@ def _signs(width: int) -> NDArray[np.float32]:
 def _center(table: NDArray[Any]) -> NDArray[np.float32]:
     """What a table's rows have in common. In some models it dwarfs what tells them apart.
 
-    It falls a little short of their median, so that a constant column keeps a scale.
+    It falls a little short of their median, so that a constant column keeps a scale. A row is then
+    as precise as its distance from the center allows, even a row of zeros.
     """
     sample = table[:: max(len(table) // _SAMPLED_ROWS, 1)].astype(np.float32)
     return np.asarray(np.median(sample, 0) * np.float32(63 / 64))

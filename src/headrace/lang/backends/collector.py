@@ -7,7 +7,7 @@ from headrace.lang.backends.base import Emit, Reply
 from headrace.lang.backends.reading import gave_up, malformed, unfinished
 from headrace.lang.errors import ProgramError
 from headrace.lang.options import GenOptions
-from headrace.text.scanner import stop_scanner
+from headrace.text.scanner import Credits, stop_scanner
 
 _WITHHELD = ("refusal", "content_filter", "schema_enforcement_failed")
 
@@ -40,7 +40,8 @@ class Collector:
         self._texts: list[list[str]] = [[] for _ in range(options.n)]
         self._reasoning: list[list[str]] = [[] for _ in range(options.n)]
         self._endings: list[str | None] = [None] * options.n
-        self._scanners = [stop_scanner(own_stops, options.stop_regex) for _ in self._texts]
+        credits: Credits = {}
+        self._scanners = [stop_scanner(own_stops, options.stop_regex, credits) for _ in self._texts]
         self._usage = {"prompt_tokens": 0, "completion_tokens": 0}
 
     def add(
