@@ -5,13 +5,14 @@ import contextlib
 import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import commonprefix
 
 import numba
 import numpy as np
 
 from benchmarks import workloads
+from headrace import LLM, SamplingParams, StructuredOutputsParams
 from headrace.backends.backend import Capacity, Span
 from headrace.backends.cpu.backend import CpuBackend
 from headrace.backends.cpu.machine import pointer, prefetch
@@ -43,17 +44,21 @@ def _read(address, count, streams):
     return total(sums)
 
 
-def read_bytes_per_s(cores=None):
-    """All cores reading 1 GiB, each in as many interleaved streams as suits it best."""
+def reader(cores=None):
+    """Gives the bytes a second of all cores reading 1 GiB, in as many streams as suits them."""
     cores = cores or usable_cores()
     memory = reserve((cores, (1 << 28) // cores // 4096 * 4096), np.float32)
     memory[:] = 1
-    with ThreadPoolExecutor(cores) as pool:
 
-        def read(streams):
-            return [*pool.map(lambda part: _read(part.ctypes.data, len(part), streams), memory)]
+    def measure():
+        with ThreadPoolExecutor(cores) as pool:
 
-        return memory.nbytes / min(best_seconds(lambda n=n: read(n)) for n in (1, 2, 4))
+            def read(n):
+                return [*pool.map(lambda part: _read(part.ctypes.data, len(part), n), memory)]
+
+            return memory.nbytes / min(best_seconds(lambda n=n: read(n), 2) for n in (1, 2, 4))
+
+    return measure
 
 
 def product_ops_per_s():
@@ -86,12 +91,15 @@ class Costs:
     peak: float
 
     @classmethod
-    def of(cls, model, bandwidth, peak):
-        decoder = open_checkpoint(parse_settings({"model": model})).decoder
+    def of(cls, arguments, bandwidth, peak):
+        decoder = open_checkpoint(parse_settings(arguments)).decoder
         key_ops = sum(4 * layer.heads * layer.head_dim for layer in decoder.attention_layers)
         key_bytes = sum(4 * layer.kv_heads * layer.head_dim for layer in decoder.attention_layers)
         body, head = count_parameters(decoder.blocks), decoder.head.size
         return cls(body, head, key_ops, key_bytes, bandwidth, peak)
+
+    def at(self, bandwidth):
+        return replace(self, bandwidth=bandwidth)
 
     def prompt_s(self, start, stop, scored=False):
         per_token = 2 * (self.body + self.head * scored) + self.key_ops * (start + stop) / 2
@@ -103,17 +111,30 @@ class Costs:
         reading = self.key_bytes * (streams * context - repeated) / self.bandwidth
         return products + max(reading, self.key_ops * streams * context / self.peak)
 
-    def ceiling(self, workload):
-        """The score of a workload of known lengths, if every step were full."""
-        requests, streams = workload.requests, workload.concurrency
+    def ceiling(self, workload, requests):
+        """A workload's score if every step were full, and for `rewrite` every guess right."""
+        streams = workload.concurrency
         common = len(commonprefix([request.ids for request in requests]))  # noqa: RUF071
         seconds = self.prompt_s(0, common)
         for request in requests:
-            context = len(request.ids) + request.max_tokens / 2
-            step_s = self.step_s(streams, context, (streams - 1) * common)
-            seconds += self.prompt_s(common, len(request.ids))
-            seconds += (request.max_tokens - 1) * step_s / streams
+            length, drawn = len(request.ids), request.max_tokens - 1
+            seconds += self.prompt_s(common, length)
+            if workload.name == "rewrite":
+                seconds += self.prompt_s(length, length + drawn, scored=True)
+            else:
+                step_s = self.step_s(streams, length + drawn / 2, (streams - 1) * common)
+                seconds += drawn * step_s / streams
         return workload.score(seconds)
+
+
+def as_answered(model, workload):
+    """The requests of a workload with a schema, with their true prompts and lengths."""
+    schema = StructuredOutputsParams(json=workload.schema)
+    params = SamplingParams(temperature=0, max_tokens=128, structured_outputs=schema)
+    with LLM(model) as llm:
+        chats = [[{"role": "user", "content": request.text}] for request in workload.requests]
+        results = llm.chat(chats, params, use_tqdm=False)
+    return [workloads.Request("", r.prompt_token_ids, len(r.outputs.token_ids)) for r in results]
 
 
 def main():
@@ -122,12 +143,13 @@ def main():
     parser.add_argument("--bandwidth", type=float, help="bytes a second; measured if not given")
     parser.add_argument("--peak", type=float, help="operations a second; measured if not given")
     args = parser.parse_args()
-    bandwidth, peak = args.bandwidth or read_bytes_per_s(), args.peak or product_ops_per_s()
+    bandwidth, peak = args.bandwidth or reader()(), args.peak or product_ops_per_s()
     print(f"memory: {bandwidth / 1e9:.1f} GB/s\n16-bit product: {peak / 1e9:.0f} GOP/s")
-    costs, tokenizer = Costs.of(args.model, bandwidth, peak), workloads.load_tokenizer(args.model)
-    for workload in (workloads.build(name, 0, tokenizer) for name in workloads.NAMES):
-        if not workload.schema:
-            print(f"{workload.name}: at most {costs.ceiling(workload):.0f} {workload.unit}")
+    costs = Costs.of({"model": args.model}, bandwidth, peak)
+    tokenizer = workloads.load_tokenizer(args.model)
+    for workload in (workloads.build(name, 0, tokenizer) for name in workloads.ALL):
+        requests = as_answered(args.model, workload) if workload.schema else workload.requests
+        print(f"{workload.name}: at most {costs.ceiling(workload, requests):.4g} {workload.unit}")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def main():
     # Of the last block, a prompt needs only the keys and values.
     used = active - active / len(decoder.blocks) + decoder.blocks[-1].mixer.inputs.weight.size
     read, rate = 2 * (active + decoder.head.size) / token_s, 2 * used * PROMPT_TOKENS / prefill_s
-    bandwidth, peak_rate = limits.read_bytes_per_s(), limits.product_ops_per_s()
+    bandwidth, peak_rate = limits.reader()(), limits.product_ops_per_s()
     print(f"load: {load_s:.1f} s, peak {peak / 1e9:.2f} GB for {size / 1e9:.2f} GB of weights")
     print(f"decode: {1 / token_s:.1f} tok/s, {read / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s")
     share = f"{rate / peak_rate:.0%} of {peak_rate / 1e9:.0f} GOP/s"
