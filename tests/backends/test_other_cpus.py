@@ -20,6 +20,7 @@ X86 = {
     "AVX-VNNI": ("haswell", f"{_AVX2} avxvnni"),
     "AVX-512": ("skylake-avx512", _AVX512),
     "AVX-512 VNNI": ("cascadelake", f"{_AVX512} avx512vnni"),
+    "AVX-512 VNNI on Zen": ("znver4", f"{_AVX512} avx512vnni"),
 }
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="links code for Linux")
