@@ -40,6 +40,7 @@ from headrace.backends.cpu.tiles import (
 )
 
 SEGMENT_PAGES = SEGMENT // PAGE
+_PAIRS = PAGE // 2  # of tokens, in a page
 _TALL, _SHORT, _WIDE = (8, 4, 2) if AVX512 else (6, 3, 1)  # a tile's rows and vectors
 _MASKED = -1e30
 # Scores are base-2 exponents. A query's reference moves only when a score passes it by this much.
@@ -75,11 +76,14 @@ def _key_products(add: Any, sums: Any, x: I32, stride: int, j: int, segment: Any
 def _value_products(add: Any, sums: Any, x: I32, pages: int, d: int, segment: Any) -> Any:
     """Add rows of weights times the values' dimensions from `d` on."""
     cache, at, dim = segment
-    values = advance(cache, PAGE // 2 * dim + d)
+    values = advance(cache, _PAIRS * dim)
     for j in range(pages):
-        for line in range(RUN * _WIDE):  # in the order of memory, not of use
-            prefetch(values, at[SEGMENT_PAGES + j] + d * (RUN - 1) + line * LANES)
-        sums = add(sums, advance(x, j * RUN), SEGMENT // 2, advance(values, at[j]), dim, LANES)
+        own, ahead = advance(values, at[j] + d), advance(values, at[SEGMENT_PAGES + j] + d * _PAIRS)
+        for pair in range(0, _PAIRS, RUN):
+            for line in range(RUN * _WIDE):  # in the order of memory, not of use
+                prefetch(ahead, (pair * _WIDE + line) * LANES)
+            weights = advance(x, j * _PAIRS + pair)
+            sums = add(sums, weights, SEGMENT // 2, advance(own, pair * dim), dim, LANES)
     return sums
 
 

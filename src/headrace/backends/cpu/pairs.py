@@ -24,7 +24,8 @@ from headrace.backends.cpu.simd import I16, I32, I32V, I64, LANES
 SPARE_ADDERS = simd.AVX512 and simd.VNNI and simd.CPU.startswith("znver")
 LARGEST = 16383  # the size of any int16 in a product
 TRIO = 3  # of every three words the first two cross, which keeps all four units busy
-RUN = 8  # words that attention takes at once
+# The words that attention takes at once. With 16 registers, LLVM would spill in a longer run.
+RUN = 8 if SPARE_ADDERS else 1
 _HALVES = ir.VectorType(I16, 2 * LANES)
 
 
