@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from statistics import median
 
@@ -29,6 +30,11 @@ from headrace.backends.host import usable_cores
 INTERFACES = ("LLM", "programs", *protocols.PROTOCOLS, "connect")
 _ANY_SETUP = ("LLM", "completions", "connect")  # the others differ from these only in their text
 _LONG_S = 2  # a case that takes longer runs once
+
+
+@cache
+def _peak():
+    return max(limits.product_ops_per_s() for _ in range(5))
 
 
 def engine_arguments(setup, folder):
@@ -55,8 +61,8 @@ def explained_s(case, counts, costs):
 
 
 class Meter:
-    def __init__(self, setup, arguments, peak):
-        threads = setup.threads or usable_cores()
+    def __init__(self, setup, arguments):
+        threads, peak = setup.threads or usable_cores(), _peak()
         self._read = limits.reader(threads)
         self._costs = limits.Costs.of(arguments, 1, peak * threads / usable_cores())
         tokenizer = workloads.load_tokenizer(setup.model)
@@ -90,11 +96,11 @@ class Meter:
         return "".join(random.choices(self._words, k=tokens))
 
 
-def measure(setup, cases, via, peak):
+def measure(setup, cases, via):
     """Yields (case's name, interface, seconds, ratio)."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = engine_arguments(setup, folder)
-        meter = Meter(setup, arguments, peak)
+        meter = Meter(setup, arguments)
         for opener in (interfaces.in_process, interfaces.served):
             with contextlib.ExitStack() as stack:
                 engines = [stack.enter_context(opener(arguments)) for _ in range(setup.servers)]
@@ -104,9 +110,9 @@ def measure(setup, cases, via, peak):
                         yield name, way, *found
 
 
-def command_line(peak, tokens=128):
+def command_line(tokens=128):
     """`headrace chat`, from its first output to its last."""
-    meter = Meter(CASES["plain"].setup, {"model": workloads.MODEL}, peak)
+    meter = Meter(CASES["plain"].setup, {"model": workloads.MODEL})
     argv = [servers.HEADRACE, "chat", workloads.MODEL, "Write a long story about a river."]
     argv += ["--temperature=0", f"--max-tokens={tokens}", "--no-speculation"]
     with subprocess.Popen(argv, bufsize=0, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as chat:
@@ -120,19 +126,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--via", nargs="+", choices=INTERFACES, default=INTERFACES)
-    args, peak = parser.parse_args(), limits.product_ops_per_s()
+    args = parser.parse_args()
     print(markdown([["Case", "Seconds", *args.via]]))
     for setup, names in itertools.groupby(args.cases, lambda name: CASES[name].setup):
         rows = {name: {} for name in names}
         via = [way for way in args.via if setup == CASES["plain"].setup or way in _ANY_SETUP]
-        for name, way, *found in measure(setup, rows, via, peak):
+        for name, way, *found in measure(setup, rows, via):
             rows[name][way] = found
         for name, found in rows.items():
             seconds = f"{median(took for took, _ in found.values()):.2f}" if found else ""
             cells = [f"{found[way][1]:.2f}" if way in found else "" for way in args.via]
             print(markdown([[name, seconds, *cells]]), flush=True)
-    took, ratio = map(median, zip(*(command_line(peak) for _ in range(3)), strict=True))
-    print(f"headrace chat: {took:.2f} s, {ratio:.2f}x. The product's peak: {peak / 1e9:.0f} GOP/s")
+    took, ratio = map(median, zip(*(command_line() for _ in range(3)), strict=True))
+    print(f"headrace chat: {took:.2f} s, {ratio:.2f}x\nthe peak: {_peak() / 1e9:.0f} GOP/s")
 
 
 if __name__ == "__main__":
