@@ -20,11 +20,12 @@ import numpy as np
 from tests.support.models import TINY, our_logits, random_ids
 
 FAMILY = "qwen3_5_moe_text"  # attention, recurrence and experts
+CONFIG = TINY[FAMILY] | {"model_type": FAMILY, "head_dim": 64, "partial_rotary_factor": 1.0}
 
 
 def tiny_logits():
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(TINY[FAMILY] | {"model_type": FAMILY}))
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
         dummy = {"load_format": "dummy", "device": "cpu", "threads": 2}
         precisions = (None, "int8", "int4")
         return [our_logits(folder, random_ids(150), quantization=p, **dummy) for p in precisions]

@@ -29,9 +29,12 @@ x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-6
 
 def python_on(cpu, features, *arguments):
     flags = ",".join(f"+{name}" for name in features.split())
+    # NumPy, too, has code for each instruction set, and its powers and exponentials differ.
+    fancy = np.show_config("dicts")["SIMD Extensions"].get("found", [])
+    plain_numpy = {"NPY_DISABLE_CPU_FEATURES": " ".join(fancy)}
     done = subprocess.run(
         [sys.executable, "-m", *map(str, arguments)],
-        env=os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": flags},
+        env=os.environ | plain_numpy | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": flags},
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,

@@ -47,8 +47,9 @@ def read_rope(config: dict[str, Any], dim: int, context: int) -> tuple[Rope, int
     dim = int(dim * p.partial_rotary_factor)
     if dim % 2 or not dim:
         raise unsupported("a rotated head size of", dim, "even sizes")
-    # In float32, as the models were trained.
-    speeds = 1 / np.float32(p.rope_theta) ** (np.arange(0, dim, 2, dtype=np.float32) / dim)
+    # In float32, as the models were trained. NumPy's own float32 power depends on the CPU.
+    powers = np.arange(0, dim, 2, dtype=np.float32) / dim
+    speeds = 1 / (p.rope_theta ** powers.astype(np.float64)).astype(np.float32)
     trained = p.original_max_position_embeddings or context
     factor, magnitude = p.factor or context / trained, 1.0
     if p.rope_type in ("linear", "llama3") and p.factor is None:

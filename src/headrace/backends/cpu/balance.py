@@ -33,7 +33,7 @@ def head_factors(
         half = len(layer.rope.frequencies)
         for side in (queries, keys):
             side[:, : 2 * half] = np.tile(side[:, :half] + side[:, half : 2 * half], 2) / 2
-    shift, size = ((keys + 1e-30) / (queries + 1e-30)) ** 0.25, np.sqrt(values)
+    shift, size = np.sqrt(np.sqrt((keys + 1e-30) / (queries + 1e-30))), np.sqrt(values)
     size /= np.median(size, axis=1, keepdims=True)
 
     def table(*rows: NDArray[np.float64]) -> NDArray[np.float32]:
