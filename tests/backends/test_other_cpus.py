@@ -67,8 +67,11 @@ def test_plain_x86_64_passes_the_op_tests():
 
 @x86_only
 def test_plain_x86_64_differs_only_by_rounding(own_logits, tmp_path):
-    """It has no fused multiply-add."""
-    np.testing.assert_allclose(logits_on("generic", "", tmp_path), own_logits, rtol=0, atol=2e-4)
+    """It has no fused multiply-add, so now and then a value rounds to the next integer."""
+    differences = abs(logits_on("generic", "", tmp_path) - own_logits).max(-1)
+    assert (differences < 1e-6).mean(-1).min() > 0.8  # of the tokens, at every precision
+    steps = [5e-5, *(abs(coarse - own_logits[0]).max() / 10 for coarse in own_logits[1:])]
+    np.testing.assert_array_less(differences.max(-1), steps)
 
 
 @pytest.mark.parametrize(("cpu", "features"), X86.values(), ids=X86)
