@@ -109,6 +109,7 @@ def quantizer(rotated: bool) -> Kernel:
         out: U8,
         scales: F32,
         offsets: I32,
+        centered: int,
         center: F32,
     ) -> None:
         """`scales` gets two values for each row: its scale, and its product with `center`."""
@@ -125,7 +126,7 @@ def quantizer(rotated: bool) -> Kernel:
                 prefetch_write(rounded, k)
             _norm_row(advance(x, source * stride), width, kind, eps, gain, bias, scratch)
             common = splat(0)
-            for k in range(0, stride, LANES):
+            for k in range(0, stride * centered, LANES):
                 common = common + load(scratch, k) * load(center, k)
             scales[2 * m + 1] = total(common)
             if rotated:

@@ -90,6 +90,7 @@ class Products:
             out=rounded,
             scales=x_scales,
             offsets=x_offsets,
+            centered=matrix.center.any(),
             center=matrix.center,
             **self.norm_arguments(norm, layer.weight.shape[1], matrix.column_scales),
         )
