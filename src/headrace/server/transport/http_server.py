@@ -6,6 +6,7 @@ import gc
 import logging
 import socket
 import time
+from functools import partial
 from types import FrameType
 
 import uvicorn
@@ -16,6 +17,7 @@ from headrace.server.hosting import warm_up
 from headrace.server.options import ServerOptions
 from headrace.server.registry import ModelRegistry
 from headrace.server.throughput import log_throughput
+from headrace.server.transport.acceptor import Acceptor
 from headrace.server.transport.connection import Connection
 from headrace.server.transport.listener import cannot_listen
 from headrace.system.open_files import raise_open_file_limit
@@ -39,7 +41,6 @@ class HttpServer(uvicorn.Server):
             access_log=options.access_log,
             proxy_headers=False,
             server_header=False,
-            backlog=4096,
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=int(options.shutdown_timeout_s) + _ERROR_GRACE_S,
             ssl_certfile=options.ssl_certfile,
@@ -60,10 +61,12 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
+        connection = partial(Connection, self.config, self.server_state, self.lifespan.state)
         try:
-            await super().startup(sockets)
+            self._acceptor = Acceptor(sockets[0], connection, self.config.ssl)
         except OSError as error:  # another server took the port while this one loaded
             raise cannot_listen(self._options, error) from None
+        await super().startup([])
         host, port = sockets[0].getsockname()[:2]
         scheme, host = "https" if self.config.ssl else "http", f"[{host}]" if ":" in host else host
         elapsed_s = time.perf_counter() - self._start_time
@@ -87,5 +90,6 @@ class HttpServer(uvicorn.Server):
         timeout_s = self._options.shutdown_timeout_s
         logger.info("Stopping: running requests have %g s to finish.", timeout_s)
         deadline = asyncio.get_running_loop().call_later(timeout_s, self._registry.stop)
+        self._acceptor.close()
         await super().shutdown(sockets)
         deadline.cancel()
