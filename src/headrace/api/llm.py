@@ -8,7 +8,7 @@ from headrace.api.inputs.options import ChatOptions, Options, Params, check_type
 from headrace.api.inputs.pooling import PoolingOptions, PreparedInputs, ScoreOptions
 from headrace.api.inputs.prepared import PreparedPrompt
 from headrace.api.inputs.prompts import Conversations, Prompts
-from headrace.api.inputs.waves import waves
+from headrace.api.outputs.offline import run_offline
 from headrace.api.outputs.pooling import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -115,15 +115,4 @@ class LLM(BaseLLM):
 
     def _run(self, prepared: list[PreparedPrompt], use_tqdm: bool) -> list[RequestOutput]:
         check_type("use_tqdm", use_tqdm)
-        return [result for wave in waves(prepared) for result in self._run_wave(wave, use_tqdm)]
-
-    def _run_wave(self, prepared: list[PreparedPrompt], use_tqdm: bool) -> list[RequestOutput]:
-        with self._submit(prepared) as stream:
-            if not use_tqdm or not prepared:
-                return stream.results()
-            from headrace.api.outputs.progress import (
-                progress_bar,  # imports tqdm while the engine works
-            )
-
-            with progress_bar(stream.batch) as on_chunks:
-                return stream.results(on_chunks)
+        return run_offline(prepared, self._submit, use_tqdm)

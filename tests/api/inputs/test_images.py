@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from headrace import LLM, AsyncLLM, InvalidRequestError, SamplingParams, SettingsError
+from headrace import LLM, AsyncLLM, BatchError, InvalidRequestError, SamplingParams, SettingsError
 from headrace.api import prompt_tokens
 from headrace.api.inputs import waves
 from headrace.api.inputs.images import ImageCache
@@ -298,6 +298,30 @@ def test_a_large_batch_is_checked_first_and_runs_in_waves(start, monkeypatch):
     monkeypatch.setattr(prompt_tokens, "MAX_CALL_TILE_BYTES", 500)
     with pytest.raises(InvalidRequestError, match="smaller batches"):
         llm.stream(prompts)
+
+
+@pytest.mark.parametrize(("refused", "deleted"), [(0, 2), (4, 3), (3, 4)])
+def test_a_failure_in_one_wave_loses_no_other_result(
+    start, monkeypatch, tmp_path, refused, deleted
+):
+    def script(request):
+        paths[deleted].unlink(missing_ok=True)
+        if request.seed == refused:
+            raise ValueError("The grammar is too complex.")
+        return request.token_ids[:1]
+
+    monkeypatch.setattr(waves, "WAVE_BYTES", 2 * 8 * 8 * 3)
+    paths = [tmp_path / f"{i}.png" for i in range(5)]
+    for path in paths:
+        picture().save(path)
+    prompts = [plain(f"{i}{PAD}", path) for i, path in enumerate(paths)]
+    params = [SamplingParams(seed=i) for i in range(5)]
+    with pytest.raises(BatchError, match=f"2 of 5 .* Prompt {min(refused, deleted)}") as caught:
+        start(script=script).generate(prompts, params, use_tqdm=False)
+    results = caught.value.results
+    expected = ["" if i in (refused, deleted) else str(i) for i in range(5)]
+    assert [result.outputs.text for result in results] == expected
+    assert "complex" in results[refused].error_msg and "be read" in results[deleted].error_msg
 
 
 @pytest.mark.parametrize(

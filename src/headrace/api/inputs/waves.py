@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from headrace.api.inputs.prepared import PreparedPrompt
+from headrace.contract.errors import InvalidRequestError
 
 WAVE_BYTES = 1 << 30
 
@@ -16,8 +17,13 @@ def set_aside(prepared: PreparedPrompt, again: Callable[[], PreparedPrompt]) -> 
     return replace(prepared, requests=[], reload=again)
 
 
-def waves(prompts: list[PreparedPrompt]) -> Iterator[list[PreparedPrompt]]:
-    """Empties `prompts`. A batch of which nothing was set aside is one wave."""
+def waves(
+    prompts: list[PreparedPrompt], on_failure: Callable[[PreparedPrompt, Exception], None]
+) -> Iterator[list[PreparedPrompt]]:
+    """Empties `prompts`. A batch of which nothing was set aside is one wave.
+
+    A prompt whose images can no longer be read goes to `on_failure`, and into no wave.
+    """
     wave: list[PreparedPrompt] = []
     size = 0
     prompts.reverse()
@@ -28,7 +34,11 @@ def waves(prompts: list[PreparedPrompt]) -> Iterator[list[PreparedPrompt]]:
                 yield wave
                 wave.clear()
                 size = 0
-            prompt = replace(prompt.reload(), id=prompt.id)
+            try:
+                prompt = replace(prompt.reload(), id=prompt.id)
+            except InvalidRequestError as error:
+                on_failure(prompt, error)
+                continue
         wave.append(prompt)
         size += prompt.pixel_bytes
     yield wave

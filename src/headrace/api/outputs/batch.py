@@ -9,7 +9,6 @@ from headrace.api.inputs.prepared import PreparedPrompt
 from headrace.api.outputs.choice import ChoiceProcessor
 from headrace.api.outputs.logprobs import Logprobs
 from headrace.api.outputs.results import (
-    BatchError,
     Chunk,
     CompletionOutput,
     FunctionCall,
@@ -18,6 +17,7 @@ from headrace.api.outputs.results import (
     RequestOutput,
     ToolCall,
     Usage,
+    check_batch,
 )
 from headrace.api.outputs.validation import Validation, Verdict
 from headrace.contract.engine import Delta, Engine, Sink
@@ -147,15 +147,7 @@ class OutputCollector:
         return [self._merged[key] for key in sorted(self._merged)]
 
     def results(self) -> list[RequestOutput]:
-        results = [self._result(i, prepared) for i, prepared in enumerate(self._batch.prompts)]
-        if self._errors:
-            first = min(self._errors)
-            raise BatchError(
-                f"{len(self._errors)} of {len(results)} prompts failed; this error's `results` "
-                f"has the rest. Prompt {first}: {self._errors[first]}",
-                results,
-            )
-        return results
+        return check_batch([self._result(*each) for each in enumerate(self._batch.prompts)])
 
     def _result(self, index: int, prepared: PreparedPrompt) -> RequestOutput:
         chunks = [self._merged[index, choice] for choice in range(len(prepared.requests))]

@@ -153,3 +153,14 @@ class BatchError(InvalidRequestError):
     def __reduce__(self) -> tuple[Any, ...]:
         """A process pool hangs on an error that it cannot rebuild."""
         return BatchError, (str(self), self.results)
+
+
+def check_batch(results: list[RequestOutput]) -> list[RequestOutput]:
+    """Return the results, or raise them as a `BatchError` if any prompt has failed."""
+    if failed := [index for index, result in enumerate(results) if result.error_msg is not None]:
+        raise BatchError(
+            f"{len(failed)} of {len(results)} prompts failed; this error's `results` "
+            f"has the rest. Prompt {failed[0]}: {results[failed[0]].error_msg}",
+            results,
+        )
+    return results
