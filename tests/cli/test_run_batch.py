@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from headrace.api.frontend import Frontend
 from headrace.cli import app
 from headrace.server.batch import rows
+from headrace.server.batch.runner import URLS
 from tests.support.engines import wait_until
 from tests.support.scripted import ScriptedEngine
 
@@ -214,6 +215,12 @@ def test_a_killed_and_resumed_batch_of_seeded_rows_equals_an_unbroken_one(tmp_pa
         assert CliRunner().invoke(app, arguments(output, 64)).exit_code == 0
     assert replies(resumed) == replies(unbroken)
     assert len({tuple(choices[0]["token_ids"]) for _, choices in replies(unbroken)}) == 200
+
+
+def test_a_refused_row_fails_alone_on_every_route(batch):
+    done = batch.run(*(request(url, url=url, model="other") for url in URLS), request("a", "one"))
+    assert (done.exit_code, batch.replies) == (0, {"a": "one"})
+    assert sorted(batch.errors) == [*range(1, len(URLS) + 1)]
 
 
 def test_a_row_that_the_engine_cannot_run_fails_alone(batch):

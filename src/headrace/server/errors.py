@@ -42,7 +42,7 @@ class HttpError(HeadraceError):
 
     def body(self, path: str) -> dict[str, Any]:
         """The error's JSON, in the format of the protocol that serves `path`."""
-        if path.startswith("/v2"):
+        if path.startswith("/v2") and path != "/v2/rerank":  # Triton's routes, but not Cohere's
             return {"error": str(self)}
         error = {"type": _TYPES.get(self.status, "invalid_request_error"), "message": str(self)}
         if path.startswith("/v1/messages"):
