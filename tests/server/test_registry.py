@@ -30,6 +30,12 @@ def test_a_request_runs_on_the_model_that_it_names_or_else_on_the_first(server):
     assert [card["id"] for card in server.ok("/v1/models")["data"]] == ["scripted", "second"]
 
 
+def test_generate_runs_on_the_model_that_it_names(server):
+    assert server.ok("/generate", text="Hi", model="second")["text"] == "two"
+    assert server.ok("/generate", text="Hi")["text"] == "one"
+    assert server.ask("/generate", {"text": "Hi", "model": "third"}).status == 404
+
+
 @pytest.mark.parametrize("path", [path for path in BODIES if path.startswith("/v1")])
 def test_a_model_is_released_after_a_reply_and_after_an_error(server, second, path):
     for temperature, status in [(1, 200), (-1, 400)]:

@@ -110,6 +110,10 @@ def test_rerank_returns_the_best_first(reranker, path):
     ]
 
 
+def test_sglangs_clients_are_told_that_it_does_not_generate(embedder):
+    assert embedder.ok("/get_model_info")["is_generation"] is False
+
+
 def test_rerank_cuts_documents_when_asked(reranker):
     options = {"max_tokens_per_doc": 4, "return_documents": False}
     reply = reranker.ok("/rerank", query="a", documents=[DOCUMENTS[0] + " b" * 300], **options)

@@ -39,7 +39,7 @@ class _GenerateWriter:
 async def generate(context: RequestContext) -> Response:
     body = await context.parse(GenerateRequest)
     given = await context.offload(body.prompts)
-    model = await context.acquire_model(body.lora_path)
+    model = await context.acquire_model(body.lora_path or body.model)
     context.check_capacity(len(given))
     for request_id in body.rid if isinstance(body.rid, list) else [body.rid]:
         check_id("rid", request_id)
@@ -72,7 +72,7 @@ async def model_info(context: RequestContext) -> Response:
             "model_path": info.model,
             "tokenizer_path": model.host.settings.tokenizer or info.model,
             "served_model_name": model.name,
-            "is_generation": True,
+            "is_generation": info.kind == "generate",
             "has_image_understanding": info.vision is not None,
             "image_placeholder": image_placeholder(info),
             "context_length": info.max_model_len,

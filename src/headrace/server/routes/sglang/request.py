@@ -60,6 +60,7 @@ class GenerateRequest(Fields):
 
     rules = compatibility.SGLANG
 
+    model: str | None = None
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
     image_data: Any = None  # an image or a list of them; in a batch, that for each prompt
