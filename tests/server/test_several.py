@@ -96,6 +96,14 @@ def test_paths_beside_the_file_change_no_name(tmp_path):
     assert settings.lora_modules[0].path == str(tmp_path / "sql")
 
 
+@pytest.mark.parametrize("key", ["mmproj", "allowed_local_media_path"])
+def test_the_paths_for_images_are_found_beside_the_file(tmp_path, key):
+    (tmp_path / "near").mkdir()
+    (path := tmp_path / "m.toml").write_text(f"[[models]]\nmodel='m'\n{key}='near'")
+    [settings] = read_model_list([str(path)], {}).models
+    assert getattr(settings, key) == str(tmp_path / "near")
+
+
 @pytest.mark.parametrize(
     ("text", "said"),
     [

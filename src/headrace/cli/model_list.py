@@ -12,7 +12,10 @@ from headrace.contract.settings import EngineSettings, parse_settings
 from headrace.server.several import ModelList
 
 _SHARED = ("memory_limit", "gpu_memory_utilization")  # outside a table, these are for all together
-_PATHS = ("model", "tokenizer", "draft_model", "chat_template", "generation_config")
+_PATHS = (
+    *("model", "tokenizer", "draft_model", "mmproj"),
+    *("chat_template", "generation_config", "allowed_local_media_path"),
+)
 _MAX_FILE_BYTES = 1 << 20
 _MAX_MODELS = 256
 _LAYOUT = 'Write a [[models]] table for each model, with model = "NAME" in it.'
