@@ -11,7 +11,8 @@ _GROUPS = {
         stored_quantization skip_tokenizer_init""",
     "Images": """limit_mm_per_prompt mm_processor_kwargs allowed_media_domains
         allowed_local_media_path language_model_only mmproj""",
-    "Adapters": "enable_lora lora_modules max_loras max_lora_rank",
+    "Adapters": """enable_lora lora_modules max_loras max_lora_rank max_cpu_loras
+        allow_runtime_lora_updating""",
     "Memory and batching": """threads kv_cache_memory kv_cache_dtype gpu_memory_utilization
         num_gpu_blocks_override block_size max_num_seqs max_num_batched_tokens
         enable_prefix_caching enable_chunked_prefill enforce_eager""",
@@ -24,7 +25,8 @@ _GROUPS = {
         decode_workers ray_address zmq_server_port cluster_secret worker_timeout""",
     _OTHER: "",
     "Accepted for other engines' scripts": """trust_remote_code swap_space enable_logprob
-        guided_decoding_backend tokenizer_mode enable_auto_tool_choice""",
+        guided_decoding_backend tokenizer_mode enable_auto_tool_choice lora_dtype
+        fully_sharded_loras""",
 }
 _GROUP_OF = {name: title for title, names in _GROUPS.items() for name in names.split()}
 _PLACE = {name: place for place, name in enumerate(_GROUP_OF)}
