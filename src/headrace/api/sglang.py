@@ -28,7 +28,7 @@ def logprob_params(
 
 
 class CumulativeReplies:
-    """Accumulates a stream into one reply for request choice of request prompt."""
+    """Accumulates a stream into one reply for each choice of each prompt."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class CumulativeReplies:
         request_ids: str | list[str] | None = None,
         pack: Callable[[list[Any]], Any] = lambda entry: entry,
     ) -> None:
-        """`pack` converts request position's logprobs before they are stored."""
+        """`pack` converts each position's logprobs before they are stored."""
         self._stream, self._prompts, self._pack = stream, stream.batch.prompts, pack
         self._with_text = text_in_logprobs
         self._replies: dict[tuple[int, int], dict[str, Any]] = {}

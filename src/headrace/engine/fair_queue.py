@@ -110,10 +110,8 @@ class FairQueue:
         if not (call := tenant.calls.get(request.call)):
             call = tenant.calls[request.call] = _Call()
         tokens = PAGE_TOKENS if request.prompt is call.prompt else uncached_tokens
-        call.virtual_finish, call.prompt = (
-            max(call.virtual_finish, tenant.virtual_time) + tokens,
-            request.prompt,
-        )
+        call.virtual_finish = max(call.virtual_finish, tenant.virtual_time) + tokens
+        call.prompt = request.prompt
         sequence.order = sequence.order._replace(virtual_finish=call.virtual_finish)
         self._enqueue(tenant, call, sequence)
 

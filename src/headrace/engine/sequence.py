@@ -21,9 +21,8 @@ class Order(NamedTuple):
     """A sequence's place among those of its tenant. Lower goes first."""
 
     priority: int
-    virtual_finish: (
-        float  # when a fair share of the steps would finish its prompt; `FairQueue` sets it
-    )
+    # When a fair share of the steps would finish its prompt. `FairQueue` sets it.
+    virtual_finish: float
     arrival: int
 
 

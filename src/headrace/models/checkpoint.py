@@ -91,10 +91,8 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
     decoder, tensors = build(config, DummyTensors()) if is_dummy else source.build(build)
     if pooling:
         assert isinstance(decoder, Encoder)
-        pooler, limit = (
-            pooling.describe(decoder, tokenizer),
-            pooling.input_limit(decoder, tokenizer),
-        )
+        pooler = pooling.describe(decoder, tokenizer)
+        limit = pooling.input_limit(decoder, tokenizer)
         return Checkpoint(config, decoder, tokenizer, (), {}, pooler, limit)
 
     ids = [eos_token_id(tokenizer) if tokenizer else None]

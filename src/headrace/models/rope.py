@@ -90,9 +90,8 @@ def read_rope(config: dict[str, Any], dim: int, context: int) -> tuple[Rope, int
         case _:
             kinds = "default, linear, llama3, longrope, proportional, yarn"
             raise unsupported("the rope type", p.rope_type, kinds)
-    return Rope(
-        tuple((frequencies * (unscaled + (1 - unscaled) / factor)).tolist()), magnitude
-    ), context
+    scaled = frequencies * (unscaled + (1 - unscaled) / factor)
+    return Rope(tuple(scaled.tolist()), magnitude), context
 
 
 def _set_values(values: Any) -> dict[str, Any]:

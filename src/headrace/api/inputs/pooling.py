@@ -39,9 +39,8 @@ class PreparedInputs(Struct):
     cache_scope: str
     tenant: str
     priority: int
-    queries: int = (
-        0  # for scores from an embedder: the first inputs, which the rest are compared to
-    )
+    # For scores from an embedder: how many of the first inputs are queries. The rest are documents.
+    queries: int = 0
 
 
 class Tokenization(NamedTuple):

@@ -55,10 +55,8 @@ class Sampler:
     ) -> None:
         self._device, self._logits, self._sampled = memory.device, logits, sampled
         self._vocab = vocab = int(logits.shape[1])
-        rows, padded = (
-            min(capacity.outputs, _MAX_ROWS),
-            next_power_of_2(cdiv(vocab, sampling.BLOCK)),
-        )
+        rows = min(capacity.outputs, _MAX_ROWS)
+        padded = next_power_of_2(cdiv(vocab, sampling.BLOCK))
         self._sizes = {"VOCAB": vocab, "PADDED_BLOCKS": padded}
         # Each buffer holds at least the largest single request.
         self._inputs = memory.allocate(
@@ -183,10 +181,8 @@ def _collect(rounds: list[_Round]) -> SamplerOutput:
         for row, at, count in logprob_rows:
             if words[row] == NO_TOKEN:
                 continue
-            ids, values = (
-                words[at + 2 :][:count].tolist(),
-                floats[at + 2 + count :][:count].tolist(),
-            )
+            ids = words[at + 2 :][:count].tolist()
+            values = floats[at + 2 + count :][:count].tolist()
             output.logprobs[first + row] = TokenLogprobs(
                 floats.item(at + 1), words.item(at), ids, values
             )

@@ -275,10 +275,8 @@ class Importer:
         """Add the prefill worker's logprobs, cache hits and queue time to each first delta."""
         for delta in deltas:
             if (item := self._remove(delta.id)) and item.plan and (prefilled := item.prefilled):
-                request, cached = (
-                    item.request,
-                    max(prefilled.cached_tokens, item.plan.cached_tokens),
-                )
+                request = item.request
+                cached = max(prefilled.cached_tokens, item.plan.cached_tokens)
                 delta.cached_tokens = min(cached, request.prompt_length)
                 delta.queued_s += prefilled.queued_s
                 if request.prompt_logprobs is not None:

@@ -29,9 +29,8 @@ _MISS_COST = 2  # of an uncached token, relative to a token of a running request
 _EXPECTED_OUTPUT_TOKENS = 256
 _RETRY_S = 0.1
 _MAX_FAILOVERS = 5  # in a row with no output: the request itself may be what kills workers
-_DISPATCH_BATCH = (
-    256  # requests routed between sends: a worker drops a link that is silent too long
-)
+# Requests that are routed between two sends. A worker drops a link that is silent for too long.
+_DISPATCH_BATCH = 256
 
 
 @dataclass(eq=False)

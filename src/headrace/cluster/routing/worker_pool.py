@@ -151,9 +151,8 @@ class WorkerPool:
             del self._at_joining[worker]
             self.live = tuple(other for other in self.live if other is not worker)
         if self._workers.get(worker.address) is worker:
-            refused = (
-                worker.link.welcome and not had_joined
-            )  # each handshake carries a whole tokenizer
+            # A refused worker is tried less often, since each handshake carries a whole tokenizer.
+            refused = worker.link.welcome and not had_joined
             self._retry_later(worker, reason, _RETRY_REFUSED_S if refused else _RETRY_S)
 
     def _retry_later(self, worker: WorkerHandle, reason: str, delay_s: float) -> None:

@@ -80,26 +80,19 @@ class NgramDrafter:
 
     def _update_match(self, sequence: Sequence) -> NgramMatch | None:
         """The last step's match if it predicted correctly, or else a new one."""
-        tokens, match, rates = (
-            sequence.tokens,
-            self._earlier_matches.get(sequence),
-            self._acceptance_for(sequence),
-        )
+        tokens, rates = sequence.tokens, self._acceptance_for(sequence)
+        match = self._earlier_matches.get(sequence)
         while match and match.at < len(match.source):
             if match.position == len(tokens):
                 return match
-            correct, kind = (
-                match.source[match.at] == tokens[match.position],
-                min(match.length, _LONGEST_MATCH),
-            )
-            rates[kind] += _LEARNING_RATE * (correct - rates[kind])
+            correct = match.source[match.at] == tokens[match.position]
+            length = min(match.length, _LONGEST_MATCH)
+            rates[length] += _LEARNING_RATE * (correct - rates[length])
             if not correct:
                 break
-            match.at, match.position, match.length = (
-                match.at + 1,
-                match.position + 1,
-                match.length + 1,
-            )
+            match.at += 1
+            match.position += 1
+            match.length += 1
         return self._search(sequence)
 
     def _search(self, sequence: Sequence) -> NgramMatch | None:

@@ -73,10 +73,8 @@ class NomicBert(Bert):
         def linear(outputs: dict[str, int], inputs: int, **options: Any) -> Linear:
             return read_linear(self.tensors, prefix, outputs, inputs, False, **options)
 
-        qkv, out = (
-            linear({"attn.Wqkv": 3 * hidden}, hidden),
-            linear({"attn.out_proj": hidden}, hidden),
-        )
+        qkv = linear({"attn.Wqkv": 3 * hidden}, hidden)
+        out = linear({"attn.out_proj": hidden}, hidden)
         gate_up = dict.fromkeys(("mlp.fc12", "mlp.fc11"), inner)
         return Block(
             Mixer(self.norm(prefix + "norm1"), qkv, attention, out),

@@ -49,10 +49,8 @@ class QwenProcessor(ImageProcessor[Settings]):
         return ProcessedImage(self.image_token, [self._tile(resized)])
 
     def with_options(self, options: Mapping[str, Any] | None) -> Self:
-        changed, most = (
-            super().with_options(options),
-            self.info.max_tokens * self.info.token_side**2,
-        )
+        changed = super().with_options(options)
+        most = self.info.max_tokens * self.info.token_side**2
         if changed.settings.areas[0] > max(most, self.settings.areas[0]):
             raise InvalidRequestError(
                 f"mm_processor_kwargs asks for images of at least {changed.settings.areas[0]:,} "

@@ -82,10 +82,8 @@ class _Reader:
 
     def tower(self, processor: dict[str, Any]) -> Tower:
         c, root, tensors = self.c, self.root, self.tensors
-        settings, token_side = (
-            read_settings(processor, Settings),
-            c.patch_size * c.spatial_merge_size,
-        )
+        settings = read_settings(processor, Settings)
+        token_side = c.patch_size * c.spatial_merge_size
         max_tokens = max(parse(settings, Settings).areas[1] // token_side**2, 1)
         table = tensors.get(root + "pos_embed.weight", c.num_position_embeddings, self.width)
         if math.isqrt(c.num_position_embeddings) ** 2 != c.num_position_embeddings:

@@ -112,11 +112,8 @@ def analyse(path: Path) -> Run:
 
 def _samples(successful: dict[str, Floats]) -> dict[str, Floats]:
     """Each metric's value for every request, keyed by its heading in the percentile table."""
-    prompt, output, latency = (
-        successful["prompt_tokens"],
-        successful["completion_tokens"],
-        successful["latency"],
-    )
+    prompt, output = successful["prompt_tokens"], successful["completion_tokens"]
+    latency = successful["latency"]
     with np.errstate(divide="ignore", invalid="ignore"):
         columns = {
             "Latency (s)": latency,

@@ -73,7 +73,8 @@ class RequestContext:
         """Hold the named model, or the first of these `kinds`, until the request ends."""
         assert self._model is None
         if self.registry.must_wait_for(self.registry.find(name, kinds).host):
-            self._max_queued = sys.maxsize  # the loader refuses it now, or nothing does later
+            # The loader limits its own queue, and a request that has waited there is not refused.
+            self._max_queued = sys.maxsize
         self._model = await self.registry.acquire(name, kinds)
         return self._model
 

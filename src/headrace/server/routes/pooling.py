@@ -43,11 +43,12 @@ class _PoolingRequest(Fields):
 
     def options(self, context: RequestContext, dimensions: int | None = None) -> PoolingOptions:
         check_id("request_id", self.request_id)
+        keep = self.truncate_prompt_tokens or (-1 if self.truncate else None)
         return {
             "pooling_params": PoolingParams(
                 dimensions=dimensions, use_activation=self.use_activation
             ),
-            "truncate_prompt_tokens": self.truncate_prompt_tokens or -self.truncate or None,
+            "truncate_prompt_tokens": keep,
             "truncation_side": "left" if self.truncation_side in ("left", "Left") else "right",
             "add_special_tokens": self.add_special_tokens,
             "prompt_name": self.prompt_name,
@@ -139,7 +140,8 @@ async def rerank(context: RequestContext) -> Response:
         raise InvalidRequestError("Give documents or texts, not both.", "documents")
     texts = body.texts or [d if isinstance(d, str) else d.text for d in body.documents or ()]
     inputs = await _prepare_pairs(context, body, body.query, texts)
-    if (body.texts or body.raw_scores) and not inputs.queries:  # TEI ignores the checkpoint's
+    # TEI gives a reranker's scores raw or as probabilities, whatever activation its files name.
+    if (body.texts or body.raw_scores) and not inputs.queries:
         is_raw = body.raw_scores or body.use_activation is False
         inputs.poolings = [
             replace(pooling, activation="none" if is_raw else "sigmoid")

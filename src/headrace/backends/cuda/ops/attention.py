@@ -65,10 +65,8 @@ class PagedAttention:
         assert qkv.width == (heads + 2 * kv_heads) * dim and not (spec and row_set.are_outputs)
         cache = self.next_cache(spec) if spec else self._caches[layer.reads_cache_of or 0]
         self._caches.append(cache)
-        q, tokens = (
-            tape.rows(heads * dim, row_set),
-            step.output_rows if row_set.are_outputs else None,
-        )
+        q = tape.rows(heads * dim, row_set)
+        tokens = step.output_rows if row_set.are_outputs else None
         gains = tape.weights.floats(partial(_read_gains, layer), 3, dim)
         arguments = (qkv.data, q.data, cache.pages, cache.scales, gains, self.cos_sin(layer.rope))
         axes = layer.rope.axes if layer.rope else ()

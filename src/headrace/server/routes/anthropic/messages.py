@@ -57,10 +57,8 @@ async def create_message(context: RequestContext) -> Response:
         reasoning_max_tokens=body.thinking_tokens(model.llm.frontend.tokenizer),
         structured_outputs=outputs,
     )
-    messages, options = (
-        await context.offload(body.chat_messages),
-        await context.offload(body.chat_options),
-    )
+    messages = await context.offload(body.chat_messages)
+    options = await context.offload(body.chat_options)
     options |= {"priority": body.priority, "cache_salt": body.cache_salt}
     options["tenant"] = context.tenant
     prompts = await model.llm.prepare_chat(messages, params, body.chat_variables(), **options)
@@ -70,10 +68,8 @@ async def create_message(context: RequestContext) -> Response:
 async def count_tokens(context: RequestContext) -> Response:
     body = await context.parse(Conversation)
     model = await context.acquire_model(body.model)
-    messages, options = (
-        await context.offload(body.chat_messages),
-        await context.offload(body.chat_options),
-    )
+    messages = await context.offload(body.chat_messages)
+    options = await context.offload(body.chat_options)
     options["tenant"] = context.tenant
     ids = await model.llm.tokenize(messages, body.chat_variables(), **options)
     return json_reply({"input_tokens": len(ids)})

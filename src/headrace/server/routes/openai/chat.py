@@ -42,7 +42,6 @@ async def complete_chat(context: RequestContext) -> Response:
         log_hosted_tool("web_search")
     if body.functions or body.function_call not in (None, "none", "auto"):
         _functions_as_tools(body)
-    limits = [count for count in (body.max_tokens, body.max_completion_tokens) if count is not None]
     prompts = await prepare_conversation(
         context,
         body,
@@ -50,10 +49,16 @@ async def complete_chat(context: RequestContext) -> Response:
         body.reasoning_effort,
         body.tools,
         _tool_choice(body.tool_choice),
-        max_tokens=min(filter(None, limits), default=0) if limits else None,  # Go's unset is 0
+        max_tokens=_token_limit(body),
         logprobs=(body.top_logprobs or 0) if body.logprobs else None,
     )
     return await _ChatWriter(context, body, prompts).reply()
+
+
+def _token_limit(body: ChatRequest) -> int | None:
+    """The lower of the two. Go's clients send 0 for the one that they leave unset."""
+    limits = [count for count in (body.max_tokens, body.max_completion_tokens) if count is not None]
+    return min(filter(None, limits), default=0) if limits else None
 
 
 def _functions_as_tools(body: ChatRequest) -> None:
