@@ -251,10 +251,21 @@ class Decoder:
             x, norm = ops.linear(x, self.narrow, norm=norm), None
         if not self.head:
             return {HIDDEN_STATES: ops.normalize(x, norm) if norm else x}
+        return {LOGITS: self.logits(ops, x, norm)}
+
+    def logits(self, ops: Ops[Rows], x: Rows, norm: Norm | None) -> Rows:
+        assert self.head
         logits = ops.linear(x, Linear(self.head, head=True), norm=norm)
         if self.logit_cap:
             logits = ops.soft_cap(logits, self.logit_cap)
-        return {LOGITS: ops.all_gather(logits, self.head_shares) if self.head_shares else logits}
+        return ops.all_gather(logits, self.head_shares) if self.head_shares else logits
+
+
+def apply_layers(ops: Ops[Rows], x: Rows, *layers: Linear | Norm | None) -> Rows:
+    """Take `x` through a plain chain of layers, such as a classifier's head."""
+    for layer in filter(None, layers):
+        x = ops.linear(x, layer) if isinstance(layer, Linear) else ops.normalize(x, layer)
+    return x
 
 
 def count_parameters(part: Any) -> int:

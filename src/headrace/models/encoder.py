@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headrace.backends.ops import Attention, Linear, Norm, Ops, Reduction, Rows
-from headrace.models.decoder import Decoder
+from headrace.models.decoder import Decoder, apply_layers
 
 POOLED = "pooled"  # the name of the output
 PoolingMode = Reduction | Literal["cls", "lasttoken"]
@@ -42,13 +42,7 @@ class Encoder(Decoder):
             x = ops.normalize(x, self.embedding_norm)
         reduction = None if self.pooling == "cls" or self.pooling == "lasttoken" else self.pooling
         x = self.run_blocks(ops, x, outputs_only=not reduction)
-        x = _apply(ops, x, self.norm, self.narrow)
+        x = apply_layers(ops, x, self.norm, self.narrow)
         if reduction:
             x = ops.pool(x, reduction)
-        return {POOLED: _apply(ops, x, *self.head_layers)}
-
-
-def _apply(ops: Ops[Rows], x: Rows, *layers: HeadLayer | None) -> Rows:
-    for layer in filter(None, layers):
-        x = ops.linear(x, layer) if isinstance(layer, Linear) else ops.normalize(x, layer)
-    return x
+        return {POOLED: apply_layers(ops, x, *self.head_layers)}

@@ -52,7 +52,7 @@ class MtpDecoder(Decoder):
         inputs = self.mtp.add_hidden(ops, ops.recall(self.mtp.norm.gain.size, hidden), from_token)
         ops.remember(hidden)
         ops.write_cache(ops.linear(inputs, mixer.inputs, norm=mixer.norm), mixer.layer)
-        return {LOGITS: self._logits(ops, x, self.norm)}
+        return {LOGITS: self.logits(ops, ops.outputs(x), self.norm)}
 
     def draft(self, ops: Ops[Rows]) -> dict[str, Rows]:
         """The head's logits. This pass shares the model's cache, and takes a row a sequence."""
@@ -61,9 +61,4 @@ class MtpDecoder(Decoder):
         inputs = self.mtp.add_hidden(ops, ops.recall(self.mtp.norm.gain.size), from_token)
         x = self.mtp.block.forward(ops, inputs, last=False)
         ops.remember(ops.normalize(x, self.mtp.norm))
-        return {LOGITS: self._logits(ops, x, self.mtp.norm)}
-
-    def _logits(self, ops: Ops[Rows], x: Rows, norm: Norm) -> Rows:
-        assert self.head
-        logits = ops.linear(ops.outputs(x), Linear(self.head, head=True), norm=norm)
-        return ops.all_gather(logits, self.head_shares) if self.head_shares else logits
+        return {LOGITS: self.logits(ops, ops.outputs(x), self.mtp.norm)}

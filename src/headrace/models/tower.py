@@ -9,7 +9,7 @@ import numpy as np
 from headrace.backends.backend import Floats, Ints
 from headrace.backends.ops import Attention, Linear, Norm, Ops, Rows
 from headrace.contract.images import Tile, VisionInfo
-from headrace.models.decoder import Block, Decoder
+from headrace.models.decoder import Block, Decoder, apply_layers
 from headrace.models.mtp import MtpDecoder
 
 PIXELS, POSITIONS = range(2)  # the numbers of a tower's inputs
@@ -26,11 +26,8 @@ class Merger:
     mean: bool = False  # whether a group's patches are averaged, and not concatenated
 
     def forward(self, ops: Ops[Rows], x: Rows, patches: int) -> Rows:
-        x = ops.normalize(x, self.patch_norm) if self.patch_norm else x
-        x = ops.group_rows(x, patches, mean=self.mean)
-        for layer in self.layers:
-            x = ops.linear(x, layer) if isinstance(layer, Linear) else ops.normalize(x, layer)
-        return x
+        x = ops.group_rows(apply_layers(ops, x, self.patch_norm), patches, mean=self.mean)
+        return apply_layers(ops, x, *self.layers)
 
 
 class PixelScale(NamedTuple):

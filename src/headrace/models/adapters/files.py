@@ -93,7 +93,7 @@ def _find(name: str, revision: str | None = None) -> _Files:
     if not (weights := next(filter(None, map(repo.find, WEIGHT_FORMATS)), None)):
         raise ModelError(f"{name} has no {' or '.join(WEIGHT_FORMATS)}. Save the adapter again.")
     _check_size(weights, MAX_WEIGHT_BYTES)
-    if os.path.isdir(os.path.expanduser(name)):
+    if not repo.is_remote:
         return _Files(os.path.abspath(repo.folder), None, config.absolute(), weights.absolute())
     return _Files(name, repo.folder.name, config, weights)
 

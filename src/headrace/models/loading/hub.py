@@ -30,7 +30,8 @@ class ModelRepo:
         self._remote_files: dict[str, int] = {}  # with their sizes
         if os.path.isfile(self.folder):
             raise ModelError(f"{name} is a file. Give the folder that holds {probe}.")
-        if not os.path.isdir(self.folder):
+        self.is_remote = not os.path.isdir(self.folder)
+        if self.is_remote:
             self._open_repository(revision, probe)
         elif revision is not None:
             raise SettingsError(f"{name} is a folder, which has no revisions. Drop `revision`.")

@@ -6,11 +6,9 @@ from functools import cached_property
 
 import tokenizers
 
-# Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onwards.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
+from headrace.text.tokenizer.stages import STAND_INS
+
+_BYTE_OF_CHAR = {chr(STAND_INS.get(byte, byte)): byte for byte in range(256)}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 

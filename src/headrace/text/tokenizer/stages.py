@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 SPACE = "\u2581"  # how SentencePiece writes a space
+# Byte-level BPE writes the bytes that are not visible in Latin-1 as the characters from U+0100 on.
+_INVISIBLE_BYTES = (*range(33), *range(127, 161), 173)
+STAND_INS = {byte: 256 + i for i, byte in enumerate(_INVISIBLE_BYTES)}  # as code points
 DIGIT, THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 WHITESPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"

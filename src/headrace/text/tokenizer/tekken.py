@@ -17,9 +17,6 @@ _FIRST_SPECIAL_TOKENS = (
     "[SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]"
 )
 _ROLES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
-# Byte-level BPE writes the bytes that are not visible in Latin-1 as the characters from U+0100 on.
-_INVISIBLE = (*range(33), *range(127, 161), 173)
-_TO_VISIBLE = {byte: 256 + i for i, byte in enumerate(_INVISIBLE)}
 
 _TEMPLATE = """\
 {%- set users = [] if not tools else messages | selectattr('role', 'eq', 'user') | list -%}
@@ -95,7 +92,7 @@ def read_parts(path: Path, config: dict[str, Any]) -> tuple[list[str], dict[str,
     count = file.config.default_num_special_tokens
     special = [listed.get(id, f"<SPECIAL_{id}>") for id in range(count)]
     stored = file.vocab[: max(file.config.default_vocab_size - count, 0)]
-    tokens = [token.token_bytes.decode("latin-1").translate(_TO_VISIBLE) for token in stored]
+    tokens = [token.token_bytes.decode("latin-1").translate(stages.STAND_INS) for token in stored]
     vocab = {token: id for id, token in enumerate([*special, *tokens])}
     if len(tokens) < 256 or len(vocab) != count + len(tokens):
         raise unreadable(path, "it lacks tokens, or has one twice")

@@ -9,7 +9,7 @@ from headrace.backends.quantized import QuantizedRows
 from headrace.models.loading.gguf.block_types import BlockType, q1_0, q2_0
 from headrace.models.loading.gguf.header import read_header
 from headrace.models.loading.gguf.tensor_types import TYPES
-from headrace.models.loading.gguf.tensors import list_weights
+from headrace.models.loading.gguf.tensors import open_weights
 from tests.support.gguf_files import random_blocks, write
 
 BLOCK_TYPES = [t.name for t in TYPES.values() if isinstance(t, BlockType) and t not in (q1_0, q2_0)]
@@ -18,7 +18,7 @@ BLOCK_TYPES = [t.name for t in TYPES.values() if isinstance(t, BlockType) and t 
 def read_back(folder, tensors):
     path = write(folder / "a.gguf", {"general.architecture": "llama"}, tensors)
     header = read_header(iter([path.read_bytes()]), path.stat().st_size)
-    return list_weights({info.name: (path, info) for info in header.tensors})
+    return open_weights({info.name: (path, info) for info in header.tensors})
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)

@@ -15,7 +15,7 @@ from headrace.models.loading.gguf.architectures import Architecture, find_archit
 from headrace.models.loading.gguf.files import choose_projector, list_splits
 from headrace.models.loading.gguf.header import DamagedError, Header, read_header
 from headrace.models.loading.gguf.projectors import read_projector
-from headrace.models.loading.gguf.tensors import GgufTensors, list_weights
+from headrace.models.loading.gguf.tensors import GgufTensors, open_weights
 from headrace.models.loading.hub import ModelRepo
 from headrace.models.loading.pipeline import Pipeline
 from headrace.models.loading.tensors import Tensors, set_origin
@@ -88,12 +88,12 @@ class GgufSource:
     def vision(
         self, tensors: Tensors, model_types: Container[str], mmproj: str | None
     ) -> VisionFiles | None:
-        repo, is_remote = self._repo, not os.path.isdir(os.path.expanduser(self._repo.name))
+        repo = self._repo
         if mmproj and os.path.isfile(path := Path(mmproj).expanduser()):
             return self._projector(ModelRepo(str(path.parent)), path.name)
         if mmproj and not repo.has(mmproj):
             raise SettingsError(f"mmproj={mmproj!r} is no file, here or in {repo.name}. Check it.")
-        file = mmproj or choose_projector(self._files[0], repo.list_files(".gguf"), is_remote)
+        file = mmproj or choose_projector(self._files[0], repo.list_files(".gguf"), repo.is_remote)
         return self._projector(repo, file) if file else None
 
     def _projector(self, repo: ModelRepo, file: str) -> VisionFiles:
@@ -101,9 +101,9 @@ class GgufSource:
         header, keys, path = _read_header(repo, file), self._architecture_keys, repo.folder / file
         infos = {info.name: (path, info) for info in header.tensors}
         if repo.needs_download(file):
-            read_projector(header.metadata, list_weights(infos), keys, self.config)
+            read_projector(header.metadata, open_weights(infos), keys, self.config)
             repo.require(file)
-        weights = list_weights(infos)
+        weights = open_weights(infos)
         set_origin((weight.parts[0].tensor for weight in weights.values()), [path], None)
         return read_projector(header.metadata, weights, keys, self.config)
 
@@ -153,7 +153,7 @@ class GgufSource:
                 f"{len(infos)}. Download it again. Splits must keep their names, which end as in "
                 "-00001-of-00003.gguf."
             )
-        return list_weights(infos)
+        return open_weights(infos)
 
 
 def _read_header(repo: ModelRepo, file: str) -> Header:

@@ -18,7 +18,7 @@ from headrace.system.json_files import unreadable
 from headrace.system.row_files import RowFile
 
 
-def list_weights(infos: dict[str, tuple[Path, TensorInfo]]) -> dict[str, Weight]:
+def open_weights(infos: dict[str, tuple[Path, TensorInfo]]) -> dict[str, Weight]:
     """Each tensor under its GGUF name. A quantized tensor absorbs its `.scale`, as NVFP4 has."""
     stored: dict[str, StoredTensor] = {}
     files = {path: RowFile(path) for path, _ in infos.values()}
