@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from msgspec import structs
+from safetensors.numpy import load_file, save
 
 from headrace.backends.backend import DRAFT, TOWER
 from headrace.backends.cpu.backend import CpuBackend
@@ -187,6 +188,20 @@ def test_the_tower_is_loaded_from_the_files_that_were_opened(tiny_vision, tmp_pa
         file.unlink()
         file.write_bytes(bytes(size))
         assert run(engine, request) == expected
+
+
+def test_a_tower_whose_file_was_overwritten_fails_and_text_goes_on(tiny_vision, tmp_path):
+    folder, text = shutil.copytree(tiny_vision("idefics3"), tmp_path / "m"), Prompt([5, 6])
+    with local_engine(folder, device="cpu") as engine:
+        expected, before = run(engine, Request("text", text, 3)), engine.describe().fingerprint
+        weights = load_file(file := folder / "model.safetensors")
+        name = next(n for n in weights if "vision_model" in n and n.endswith("q_proj.weight"))
+        file.write_bytes(save(weights | {name: -weights[name]}))
+        [failed] = run(engine, ask(engine, [picture(30, 30)]))
+        assert "has been overwritten" in failed.error and "Start the model again" in failed.error
+        assert run(engine, Request("text", text, 3)) == expected
+    with local_engine(folder, device="cpu") as engine:  # which may not resume the other's requests
+        assert engine.describe().fingerprint != before
 
 
 def test_tiles_that_do_not_fit_are_refused(tiny_vision):

@@ -246,7 +246,9 @@ class Supervisor:
     def _check(self, engine: Engine) -> None:
         """It must be the same model, and run a request: only then can another be blamed."""
         if _identity(engine.describe()) != _identity(self._info):
-            raise EngineError("The model's files, or the room for its context, have changed.")
+            raise EngineError(
+                "The model's files, or the room for its context, have changed. Restart the server."
+            )
         reply = Future[list[Delta]]()
         engine.submit([probe_request("probe", self._info)], reply.set_result)
         if error := reply.result()[0].error:

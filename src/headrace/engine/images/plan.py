@@ -1,5 +1,6 @@
 """Sizes a vision tower's pass and the cache of its output, before either takes any memory."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,9 +29,12 @@ class TowerPlan(NamedTuple):
         return self.tower.info.max_tokens if self.tower.bidirectional else 0
 
     def identity(self) -> str:
-        """For the engine's fingerprint. Of the weights, which load later, it reads one row."""
-        last = [*list_weights(self.tower.merger.layers)][-1]
-        return repr((self.tower.info, self.tower.pixel_scale, last.rows(0, 1).read().tobytes()))
+        """For the engine's fingerprint. Of the weights, which load later, it reads a row each."""
+        digest = hashlib.sha256()
+        parts = (part for weight in list_weights(self.tower) for part in weight.parts)
+        for tensor in dict.fromkeys(part.tensor for part in parts):
+            digest.update(tensor.read(slice(0, 1), slice(0, tensor.matrix_shape[1])).tobytes())
+        return repr((self.tower.info, self.tower.pixel_scale, digest.hexdigest()))
 
 
 def plan_tower(

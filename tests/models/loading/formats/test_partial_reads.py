@@ -1,5 +1,6 @@
 """Every format gives the same values for some rows and columns as for the whole tensor."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from headrace.contract.errors import ModelError
 from headrace.models.loading.formats import open_tensors
 from headrace.models.loading.formats.dummy import DummyTensors
 from headrace.models.loading.formats.schemes import Scheme
@@ -43,6 +45,18 @@ def test_runs_of_rows_from_several_threads(tensors):
     with ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda row: weight.rows(row, row + 8).read(), range(0, 120, 8)))
     np.testing.assert_array_equal(np.vstack(runs), weight.read())
+
+
+@pytest.mark.parametrize("tensors", ["safetensors", "pytorch", "fp8"], indirect=True)
+@pytest.mark.parametrize("kept", [0, 1])
+def test_no_read_succeeds_once_the_file_has_been_overwritten(tensors, tmp_path, kept):
+    weight, [file] = tensors.get("up", *SHAPE), tmp_path.iterdir()
+    stat = file.stat()
+    file.write_bytes(bytes(kept * stat.st_size))
+    os.utime(file, (0, stat.st_mtime + 1))  # a file's clock may not have ticked yet
+    for piece in (weight, weight.rows(2, 4), weight.columns(0, 128), weight.take(np.array([3, 0]))):
+        with pytest.raises(ModelError, match=f"{file.name} has been overwritten"):
+            piece.read()
 
 
 def test_a_late_read_gives_the_checkpoint_that_was_opened(tmp_path):

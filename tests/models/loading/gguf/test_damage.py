@@ -110,7 +110,7 @@ def test_a_file_that_is_cut_short_anywhere(tmp_path, llama):
         os.truncate(path, size)
         with pytest.raises(ModelError, match="truncated"):
             load(path)
-    with pytest.raises(ModelError, match="truncated"):
+    with pytest.raises(ModelError, match="overwritten since it was opened"):
         opened.decoder.head.read()
 
 

@@ -12,6 +12,7 @@ from headrace.backends.weight import StoredTensor
 from headrace.contract.errors import ModelError
 from headrace.system.extras import install_command
 from headrace.system.json_files import unreadable
+from headrace.system.row_files import RowFile
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -24,17 +25,18 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
             f"{path.name} is a PyTorch file, and reading it needs PyTorch. Run "
             f"`{install_command('torch')}`, or use a checkpoint in safetensors."
         ) from None
+    file = RowFile(path)
     try:
         state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-        return {name: _Tensor(name, tensor) for name, tensor in state.items()}
+        return {name: _Tensor(file, name, tensor) for name, tensor in state.items()}
     except Exception as error:  # torch.load has no error type of its own
         raise unreadable(path, error) from None
 
 
 class _Tensor(StoredTensor):
-    def __init__(self, name: str, tensor: Any) -> None:
+    def __init__(self, file: RowFile, name: str, tensor: Any) -> None:
         super().__init__(name, tuple(tensor.shape), str(tensor.dtype))
-        self._tensor = tensor
+        self._file, self._tensor = file, tensor
 
     def read(self, rows: RowIndex, columns: slice) -> NDArray[Any]:
         import torch
@@ -44,4 +46,5 @@ class _Tensor(StoredTensor):
             values = np.asarray(tensor.view(torch.int16)).view(ml_dtypes.bfloat16)
         else:
             values = np.asarray(tensor)
-        return np.asarray(values.reshape(self.matrix_shape)[rows, columns])
+        with self._file.unchanged():  # a copy, since the values are a mapping of the file
+            return np.array(values.reshape(self.matrix_shape)[rows, columns])

@@ -38,8 +38,6 @@ class _File:
         try:
             # pread, because mapped pages would count as the process's memory beside our copy.
             self.reader: Any = safe_open(path, "numpy", backend="pread")
-            # A vision tower is read much later, when the path may name another file or none.
-            self.opened = self.rows.opened
         except (SafetensorError, OSError) as error:
             raise unreadable(path, error) from None
 
@@ -50,8 +48,9 @@ class _File:
 
     @cached_property
     def _header(self) -> tuple[int, dict[str, Any]]:
-        length = int.from_bytes(os.pread(self.opened.fileno(), 8, 0), "little")
-        return 8 + length, json.loads(os.pread(self.opened.fileno(), length, 8))
+        with self.rows.unchanged() as opened:
+            length = int.from_bytes(os.pread(opened.fileno(), 8, 0), "little")
+            return 8 + length, json.loads(os.pread(opened.fileno(), length, 8))
 
 
 class _Tensor(StoredTensor):
@@ -65,13 +64,14 @@ class _Tensor(StoredTensor):
         whole = isinstance(rows, slice) and (rows, columns) == tuple(slice(0, n) for n in shape)
         try:
             if whole and not self.dtype.startswith("F8"):
-                return np.asarray(file.reader.get_tensor(self.name)).reshape(shape)
+                with file.rows.unchanged():
+                    return np.asarray(file.reader.get_tensor(self.name)).reshape(shape)
             # With pread, the library would read the whole tensor to return a slice of it, and it
             # cannot give FP8 to NumPy at all.
             dtype, offset = np.dtype(_DTYPES[self.dtype]), file.offset(self.name)
-            if not isinstance(rows, slice) and columns == slice(0, shape[1]):
+            if columns == slice(0, shape[1]):
                 return file.rows.read(offset, shape[1] * dtype.itemsize, rows).view(dtype)
-            # This mapping lasts only until the copy is made.
-            return np.array(np.memmap(file.opened, dtype, "r", offset, shape)[rows, columns])
+            with file.rows.unchanged() as opened:  # the mapping lasts only until the copy is made
+                return np.array(np.memmap(opened, dtype, "r", offset, shape)[rows, columns])
         except (SafetensorError, OSError, ValueError) as error:
             raise unreadable(file.path, error) from None
