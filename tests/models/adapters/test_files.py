@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -54,6 +55,8 @@ def pair(module, b=ONES):
         (pair(f"language_model.{MODULE}"), "comes twice"),
         ({B: None}, "lora_A.weight .* lacks its other half"),
         ({B: ONES}, r"lora_B.weight .* shape \(4, 4\).* imply \(6, 4\)"),
+        (pair("a", ONES) | {B: ONES}, r"shape \(4, 4\).* imply"),  # before the other is read
+        (pair("a", np.zeros(((1 << 20) + 1, 1), np.float16)), "this model lacks"),
         ({A: np.ones((4, 5), np.int8)}, "lora_A.weight is stored as I8"),
         ({A: np.full((4, 5), np.nan, np.float32)}, "lora_A.weight .* NaN"),
         ({A: None, B: None}, "has no tensors"),
@@ -93,9 +96,37 @@ def test_a_pattern_that_is_wrong_or_could_take_hours_is_refused(folder, pattern)
 def test_limits_on_rank_and_size(folder, monkeypatch):
     with pytest.raises(InvalidRequestError, match="max_lora_rank=4"):
         pin_adapter(str(folder), replace(LIMITS, max_rank=3))
+    monkeypatch.setattr(files, "MAX_HEADER_BYTES", 100)
+    with pytest.raises(InvalidRequestError, match="header of over 100 bytes"):
+        pin_adapter(str(folder))
     monkeypatch.setattr(files, "MAX_WEIGHT_BYTES", 100)
     with pytest.raises(InvalidRequestError, match="at most 100 bytes"):
         pin_adapter(str(folder))
+
+
+@pytest.mark.parametrize("shape", [(1 << 17, 64), (2, 1 << 22)])
+def test_a_large_tensor_of_an_unknown_module_is_refused_without_being_loaded(folder, shape):
+    b = np.zeros(shape, np.float32)
+    b[-1, -1] = 1
+    edit_tensors(folder, pair("layers.9.mlp.up_proj", b))
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidRequestError, match="a module that this model lacks"):
+            pin_adapter(str(folder), LIMITS)
+        assert tracemalloc.get_traced_memory()[1] < b.nbytes / 8
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_folder_that_is_saved_while_it_is_copied_is_refused(folder, monkeypatch):
+    def copy_and_save(path, target, copy=shutil.copy):
+        copied = copy(path, target)
+        write_adapter(folder, LIMITS.modules, 2, seed=1)
+        return copied
+
+    monkeypatch.setattr(shutil, "copy", copy_and_save)
+    with pytest.raises(InvalidRequestError, match="was being saved while it was read"):
+        pin_adapter(str(folder), LIMITS)
 
 
 def test_missing_and_damaged_files_are_named(folder):

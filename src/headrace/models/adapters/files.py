@@ -19,7 +19,7 @@ from typing import NamedTuple
 from headrace.backends.adapters import AdapterWeights
 from headrace.contract.adapters import Adapter, AdapterLimits
 from headrace.contract.errors import InvalidRequestError, ModelError
-from headrace.models.adapters.config import AdapterConfig
+from headrace.models.adapters.config import MERGE, AdapterConfig
 from headrace.models.adapters.peft import WEIGHT_FORMATS, PeftFolder
 from headrace.models.loading.hub import ModelRepo
 from headrace.models.loading.source import ADAPTER_CONFIG
@@ -27,6 +27,7 @@ from headrace.system.scratch import remove_folder, scratch_folder
 
 MAX_CONFIG_BYTES = 1 << 20
 MAX_WEIGHT_BYTES = 16 << 30
+MAX_HEADER_BYTES = 8 << 20  # of a safetensors file: room for 50,000 tensors
 _REMEMBERED = 64  # adapters whose copies are kept for later calls
 
 
@@ -38,6 +39,11 @@ class _Files(NamedTuple):
 
     def open(self) -> PeftFolder:
         return PeftFolder(self.config, self.weights, self.source)
+
+    def state(self) -> object:
+        """It changes whenever the files do."""
+        stats = self.config.stat(), self.weights.stat()
+        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
 
 
 def pin_adapter(name: str, limits: AdapterLimits | None = None) -> Adapter:
@@ -67,9 +73,7 @@ class PinnedAdapters:
 
     def get(self, name: str) -> Adapter:
         with _blame_request():
-            files = _find(name)
-            stats = files.config.stat(), files.weights.stat()
-            state = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+            state = (files := _find(name)).state()
             with self._lock:
                 known = self._latest.pop(files, None)
                 if not known or known[0] != state:
@@ -93,6 +97,8 @@ def _find(name: str, revision: str | None = None) -> _Files:
     if not (weights := next(filter(None, map(repo.find, WEIGHT_FORMATS)), None)):
         raise ModelError(f"{name} has no {' or '.join(WEIGHT_FORMATS)}. Save the adapter again.")
     _check_size(weights, MAX_WEIGHT_BYTES)
+    if weights.suffix == ".safetensors" and weights.exists():
+        _check_header(weights)
     if not repo.is_remote:
         return _Files(os.path.abspath(repo.folder), None, config.absolute(), weights.absolute())
     return _Files(name, repo.folder.name, config, weights)
@@ -103,8 +109,16 @@ def _check_size(path: Path, limit: int) -> None:
         raise ModelError(f"{path} must be a file of at most {limit:,} bytes. Check the folder.")
 
 
+def _check_header(path: Path) -> None:
+    """Parsing one takes ten times its size. A length beyond the file is reported as damage."""
+    with path.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+    if MAX_HEADER_BYTES < length < path.stat().st_size:
+        raise ModelError(f"{path} has a header of over {MAX_HEADER_BYTES:,} bytes. {MERGE}")
+
+
 def _pin(files: _Files, limits: AdapterLimits | None) -> Adapter:
-    folder = files.open()
+    state, folder = files.state(), files.open()
     if limits:
         folder.check(limits)
     paths = [files.config, files.weights]
@@ -113,6 +127,10 @@ def _pin(files: _Files, limits: AdapterLimits | None) -> Adapter:
     copy = tempfile.mkdtemp(prefix="adapter-", dir=scratch_folder())
     try:
         adapter = Adapter(_digest([Path(shutil.copy(p, copy)) for p in paths]), copy, files.source)
+        if files.state() != state:
+            raise ModelError(
+                f"{files.source} was being saved while it was read. Try again once it is whole."
+            )
     except BaseException:
         shutil.rmtree(copy)
         raise

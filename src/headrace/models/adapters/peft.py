@@ -20,6 +20,8 @@ WEIGHT_FORMATS = {  # by file name, in order of preference
     "adapter_model.safetensors": safetensors.list_tensors,
     "adapter_model.bin": pytorch.list_tensors,
 }
+_MAX_OUTPUTS = 1 << 20  # of any model's module: four times the largest vocabulary
+_SCAN_ROWS = 4096
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.{1,200})\.lora_([AB])(?:\.default)?\.weight")
 
 
@@ -51,13 +53,14 @@ class PeftFolder:
     def check(self, limits: AdapterLimits) -> dict[str, _Module]:
         """The modules that it updates in this model."""
         modules: dict[str, _Module] = {}
-        for path, pair in self._pairs.items():
-            if len(pair) < 2:
+        # The model's own modules go first, since checking those reads nothing.
+        for path in sorted(self._pairs, key=lambda path: module_name(path) not in limits.modules):
+            if len(pair := self._pairs[path]) < 2:
                 [lone] = pair.values()
                 raise self._refuse(lone, "lacks its other half", "Save the adapter again.")
             a, b, name = pair["A"], pair["B"], module_name(path)
             if name not in limits.modules:
-                if not b.read_all().any():  # as in a vision tower, after training on text alone
+                if _is_zero(b):  # as in a vision tower, after training on text alone
                     continue
                 raise self._refuse(
                     b,
@@ -102,6 +105,15 @@ class PeftFolder:
 
     def _refuse(self, tensor: StoredTensor, cause: str, remedy: str) -> ModelError:
         return ModelError(f"The tensor {tensor.name:.200} of {self._name} {cause}. {remedy}")
+
+
+def _is_zero(b: StoredTensor) -> bool:
+    """Its shape is unchecked, so it is read in pieces, and only if some model could have it."""
+    rows, rank = b.shape
+    if not (0 < rank <= MAX_RANK and rows <= _MAX_OUTPUTS):
+        return False
+    pieces = (slice(start, min(start + _SCAN_ROWS, rows)) for start in range(0, rows, _SCAN_ROWS))
+    return not any(b.read(at, slice(0, rank)).any() for at in pieces)
 
 
 def _why_not_lora(key: str) -> tuple[str, str]:
