@@ -140,7 +140,12 @@ def test_a_list_of_models_has_limits(tmp_path):
     path, table = tmp_path / "models.toml", '[[models]]\nmodel = "a"\n'
     path.write_text(table * 256)
     assert len(read_model_list([str(path)], {}).models) == 256
-    for text, said in ((table * 257, "takes 256"), ("a = " + "[" * 5000, "not valid TOML")):
+    for text, said in (
+        (table * 257, "takes 256"),
+        ("a = " + "[" * 5000, "not valid TOML"),
+        ("a = " + "9" * 5000, "not valid TOML"),
+        ("a.'b' . \"c\"." * 20 + "d = 1", "over 32 parts"),
+    ):
         path.write_text(text)
         with pytest.raises(SettingsError, match=said):
             read_model_list([str(path)], {})

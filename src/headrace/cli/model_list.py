@@ -1,6 +1,7 @@
 """Reads what `serve` is to serve: models named on the command line, or a TOML file of them."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,8 @@ _PATHS = (
 )
 _MAX_FILE_BYTES = 1 << 20
 _MAX_MODELS = 256
+# tomllib's time and memory grow with the square of a dotted key's parts.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _LAYOUT = 'Write a [[models]] table for each model, with model = "NAME" in it.'
 
 
@@ -62,12 +65,14 @@ def _read_file(path: Path, flags: Mapping[str, Any]) -> tuple[dict[str, Any], li
             data = stream.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise SettingsError(f"{path} is over 1 MiB, so it is no list of models. {_LAYOUT}")
-        top = tomllib.loads(data.decode("utf-8-sig"))
+        if _DEEP_KEY.search(text := data.decode("utf-8-sig")):
+            raise SettingsError(f"{path} has a key of over 32 parts. {_LAYOUT}")
+        top = tomllib.loads(text)
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeError:
         raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid TOML: {error}. Correct it.") from None
     tables = top.pop("models", None)
     is_list = isinstance(tables, list) and all(isinstance(t, dict) and "model" in t for t in tables)
