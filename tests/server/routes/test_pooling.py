@@ -9,6 +9,8 @@ import openai
 import pytest
 
 from headrace import LLM
+from headrace.text.tokenizer.framing import Frame
+from headrace.text.tokenizer.tokenizer import Tokenizer
 from tests.server import fuzz
 from tests.server.support import in_thread
 from tests.support.encoders import save_encoder, save_stages, vectors, words
@@ -93,6 +95,14 @@ def test_other_ways_to_give_one_input(embedder, body):
 def test_bad_requests_name_their_cause(embedder, path, body, message):
     reply = embedder.ask(path, body)
     assert reply.status == 400 and message in reply.json["error"]["message"]
+
+
+def test_ids_must_be_vouched_for_if_no_special_token_shows_whose_they_are(embedder, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "frames", property(lambda _: [Frame([], [], [])] * 2))
+    reply = embedder.ask("/v1/embeddings", {"input": [[8, 5]]})
+    assert reply.status == 400 and b"check_embedding_ctx_length" in reply.data
+    vouched = embedder.ok("/v1/embeddings", input=[8, 5], add_special_tokens=False)
+    assert vouched["data"] == embedder.ok("/v1/embeddings", input="w1 a")["data"]
 
 
 def test_other_kinds_of_model_say_what_they_are(server, reranker):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from starlette.responses import Response
 
 from headrace.api.inputs.pooling import PoolingOptions, PreparedInputs, ScoreOptions
+from headrace.api.inputs.pooling_tokens import FOREIGN_IDS
 from headrace.api.inputs.prompts import list_prompts
 from headrace.api.outputs.pooling import PoolingRun
 from headrace.api.prepare_pooling import Task, prepare_pairs, prepare_texts
@@ -22,6 +23,7 @@ from headrace.server.handling.context import MAX_SEQUENCES, RequestContext, chec
 from headrace.server.handling.endpoint import route
 from headrace.server.handling.fields import Fields
 from headrace.server.handling.replies import encoded, json_reply
+from headrace.text.tokenizer.tokenizer import Tokenizer
 
 _INLINE_BODY_BYTES = 2000  # tokenizing more would hold up the event loop
 _INLINE_VALUES = 20_000  # and so would writing more numbers
@@ -171,8 +173,18 @@ async def _run_texts(
     kinds: list[ModelKind] = ["classify", "rerank"] if task == "classify" else ["embed"]
     frontend = (await context.acquire_model(body.model, kinds)).llm.frontend
     inputs, options = list_prompts(body.input), body.options(context, dimensions)  # type: ignore[arg-type]
+    if body.add_special_tokens is not False and not all(isinstance(i, str) for i in inputs):
+        _check_ids_can_be_told_apart(frontend.tokenizer)
     work = partial(prepare_texts, frontend, task, inputs, **options)
     return await context.pool(await _prepare(context, work, len(inputs), "input"))
+
+
+def _check_ids_can_be_told_apart(tokenizer: Tokenizer | None) -> None:
+    """LangChain sends OpenAI's ids by default. Only missing special tokens give those away."""
+    if tokenizer and not tokenizer.frames[0].size:
+        raise InvalidRequestError(
+            f"{FOREIGN_IDS} If they are this model's, set add_special_tokens to false.", "input"
+        )
 
 
 async def _prepare_pairs(
