@@ -4,14 +4,19 @@ import os
 import signal
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from headrace.api.frontend import Frontend
 from headrace.cli import app
+from headrace.contract.errors import SettingsError
+from headrace.contract.settings import EngineSettings
 from headrace.server.batch import rows
+from headrace.server.batch.results import ResultFile
 from headrace.server.batch.runner import URLS
 from tests.support.engines import wait_until
 from tests.support.scripted import ScriptedEngine
@@ -28,9 +33,11 @@ class Batch:
     def __init__(self, folder):
         self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
         self.script = lambda r: self.engine.tokenizer.decode(r.token_ids).split("\n")[1]
+        self.files_digest = "first"
 
     def start(self, settings):
         self.engine = ScriptedEngine(self.script, max_num_seqs=2)
+        self.engine.info = replace(self.engine.info, files_digest=self.files_digest)
         return Frontend(self.engine, settings)
 
     def run(self, *lines, model="scripted", flags=""):
@@ -138,6 +145,14 @@ def test_an_old_result_never_passes_for_another_requests(batch):
     assert batch.output.read_bytes() == before
 
 
+def test_a_run_does_not_resume_on_a_model_whose_files_were_replaced(batch):
+    batch.run(request("a", "one"))
+    batch.files_digest = "second"
+    done = batch.run(request("a", "one"), request("b", "two"))
+    assert "other flags or files" in str(done.exception) + done.stderr
+    assert batch.replies == {"a": "one"}
+
+
 def test_a_run_resumes_with_other_limits_but_not_with_flags_that_change_replies(batch):
     batch.run(request("a"), flags="--quantization int8")
     for flags in "", "--quantization int4", "--quantization int8 --seed 1":
@@ -151,6 +166,25 @@ def test_a_file_of_something_else_is_left_alone(batch, content):
     batch.output.write_text(content)
     assert "not a batch result" in str(batch.run(request("a")).exception)
     assert batch.output.read_text() == content
+
+
+def test_a_huge_file_of_something_else_is_refused_without_being_loaded(tmp_path):
+    (output := tmp_path / "model.gguf").write_bytes(b"GGUF")
+    os.truncate(output, 1 << 26)
+    tracemalloc.start()
+    try:
+        with pytest.raises(SettingsError, match="not a batch result"):
+            ResultFile(output, EngineSettings(model="any"))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 22
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_result_is_kept(batch, monkeypatch):
+    monkeypatch.setattr("headrace.server.batch.results._PEEK_BYTES", 8)
+    batch.run(request("a", "one"))
+    assert "1 were done before" in batch.run(request("a", "one"), request("b", "two")).stderr
+    assert batch.replies == {"a": "one", "b": "two"}
 
 
 def test_two_runs_cannot_write_one_file(batch):

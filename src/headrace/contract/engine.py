@@ -113,6 +113,8 @@ class EngineInfo(Struct, frozen=True):
     pooler: PoolerInfo | None = None  # None for a model that generates text
     vision: VisionInfo | None = None  # None for a model that takes no images
     adapters: AdapterLimits | None = None  # None without `enable_lora`
+    # Of the config, the tokenizer and samples of the weight files. No hardware has a part in it.
+    files_digest: str = ""
 
     @property
     def kind(self) -> ModelKind:

@@ -143,6 +143,7 @@ def _describe(
         generation_defaults=checkpoint.generation_defaults,
         tokenizer=checkpoint.tokenizer,
         fingerprint=fingerprint,
+        files_digest=checkpoint.files_digest,
         pooler=checkpoint.pooler,
         adapters=checkpoint.adapters.limits if checkpoint.adapters else None,
         vision=plan.tower.tower.info if plan.tower else None,

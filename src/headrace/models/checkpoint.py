@@ -1,5 +1,7 @@
 """Opens a checkpoint: its decoder, tokenizer, EOS tokens and generation defaults."""
 
+import hashlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +19,13 @@ from headrace.models.encoder import Encoder
 from headrace.models.families import find_family
 from headrace.models.loading.config import parse, text_config
 from headrace.models.loading.formats.dummy import DummyTensors
+from headrace.models.loading.formats.grouped import Widened
 from headrace.models.loading.source import GENERATION_CONFIG, Source, fetch_tokenizer, open_source
 from headrace.models.loading.tensors import Tensors
 from headrace.models.pooling import PoolingModel
 from headrace.models.tower import Tower
 from headrace.models.towers import read_tower
+from headrace.system.file_samples import sampled_digest
 from headrace.system.json_files import read_json
 from headrace.text.tokenizer.files import eos_token_id
 
@@ -33,6 +37,7 @@ class Checkpoint:
     tokenizer: TokenizerFiles | None
     eos_token_ids: tuple[int, ...]
     generation_defaults: dict[str, Any]
+    files_digest: str  # see `EngineInfo`
     # For an embedder, reranker or classifier, whose `decoder` is an `Encoder`:
     pooler: PoolerInfo | None = None
     input_limit: int = 0  # the default for max_model_len
@@ -89,11 +94,16 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
 
     is_dummy = settings.load_format == "dummy"
     decoder, tensors = build(config, DummyTensors()) if is_dummy else source.build(build)
+
+    def files_digest() -> str:
+        weights = [] if is_dummy else source.weight_files()
+        return _files_digest(weights, tokenizer, config, generation)
+
     if pooling:
         assert isinstance(decoder, Encoder)
         pooler = pooling.describe(decoder, tokenizer)
         limit = pooling.input_limit(decoder, tokenizer)
-        return Checkpoint(config, decoder, tokenizer, (), {}, pooler, limit)
+        return Checkpoint(config, decoder, tokenizer, (), {}, files_digest(), pooler, limit)
 
     ids = [eos_token_id(tokenizer) if tokenizer else None]
     for name, values in (
@@ -114,7 +124,16 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
         decoder = tower.attach(decoder) if tower else decoder
     named = tensors if isinstance(tensors, NamedTensors) else None
     adapters = AdapterTargets(decoder, named, settings) if named else None
-    return Checkpoint(config, decoder, tokenizer, eos_ids, defaults, tower=tower, adapters=adapters)
+    return Checkpoint(
+        config,
+        decoder,
+        tokenizer,
+        eos_ids,
+        defaults,
+        files_digest(),
+        tower=tower,
+        adapters=adapters,
+    )
 
 
 def _tokenizer(source: Source, settings: EngineSettings) -> TokenizerFiles:
@@ -123,16 +142,32 @@ def _tokenizer(source: Source, settings: EngineSettings) -> TokenizerFiles:
     return fetch_tokenizer(str(settings.tokenizer), settings.chat_template)
 
 
+def _files_digest(
+    weights: list[Path], tokenizer: TokenizerFiles | None, *configs: dict[str, Any]
+) -> str:
+    definition, *others = structs.astuple(tokenizer) if tokenizer else ("",)
+    rest = json.dumps([sampled_digest(weights), configs, others], sort_keys=True)
+    return hashlib.sha256(definition.encode() + rest.encode()).hexdigest()[:32]
+
+
 def _check_not_quantized(decoder: Decoder, quantization: str) -> None:
     """Where only experts are quantized, as in gpt-oss, the CPU keeps them and rounds the rest."""
     weights = set(list_weights(decoder))
     if quantization != "fp8":
         weights -= set(list_weights(tuple(block.feed_forward.experts for block in decoder.blocks)))
-    parts = (part for weight in list_weights(decoder) if weight in weights for part in weight.parts)
+    parts = [part for weight in list_weights(decoder) if weight in weights for part in weight.parts]
     if form := next((part.format for part in parts if part.format), None):
         raise SettingsError(
             f"quantization={quantization!r} would round weights that are already stored as "
             f"{form.name}. Remove it to run them as they are, or use the original model."
+        )
+    # Eight bits add next to nothing to such a checkpoint's own error, and four add as much again.
+    widened = next((part.tensor for part in parts if isinstance(part.tensor, Widened)), None)
+    if widened and quantization == "int4":
+        raise SettingsError(
+            f"quantization='int4' would round weights that are already stored as "
+            f"{widened.format_name}, in groups that it cannot keep. Use 'int8', remove it, or use "
+            "the original model."
         )
 
 

@@ -113,6 +113,7 @@ class OnDemandEngine(HostedEngine):
         self.last_used = 0.0
         self.load_failure: str | None = None  # of the latest try
         self._start, self._planned = start, info
+        self._fingerprint: str | None = None  # of its first engine
 
     @property
     def info(self) -> EngineInfo:
@@ -128,6 +129,7 @@ class OnDemandEngine(HostedEngine):
         """Blocks until a new engine is warm. Pass the result to `attach`, on the event loop."""
         with contextlib.ExitStack() as undo:
             undo.callback((engine := self._start(gave_up)).close)
+            self._check_same_model(engine.describe())
             warm_up(llm := AsyncLLM.from_engine(engine, self._settings))
             undo.pop_all()
         return llm
@@ -142,6 +144,16 @@ class OnDemandEngine(HostedEngine):
         self.metrics.keep_totals(engine.stats())
         self._engine, self._llm, self.state = None, None, "unloading"
         return engine
+
+    def _check_same_model(self, info: EngineInfo) -> None:
+        """Or an eviction would change a conversation's model, or the space of stored vectors."""
+        same_weights = self._fingerprint in (None, info.fingerprint)
+        if not same_weights or info.files_digest != self._planned.files_digest:
+            raise EngineError(
+                "Its files have changed since the server started. Put them back, or restart the "
+                "server to use the new ones."
+            )
+        self._fingerprint = info.fingerprint
 
 
 def warm_up(llm: AsyncLLM) -> None:

@@ -177,6 +177,19 @@ def test_cached_hub_model_needs_no_network(monkeypatch):
     assert (checkpoint.eos_token_ids, attempts) == ((50256,), [])
 
 
+def test_the_files_digest_follows_their_content_and_not_their_place(folder, tiny_llama):
+    def digest(model, **arguments):
+        settings = parse_settings({"model": model, "skip_tokenizer_init": True} | arguments)
+        return open_checkpoint(settings).files_digest
+
+    seen = [digest(tiny_llama)]
+    assert digest(folder, quantization="int8", max_model_len=64) == seen[0]
+    edit_tensors(folder, lambda t: t["model.layers.1.self_attn.v_proj.weight"].fill(0.5))
+    seen.append(digest(folder))
+    (folder / "generation_config.json").write_text('{"temperature": 0.3}')
+    assert len({*seen, digest(folder)}) == 3
+
+
 def test_fingerprint_follows_the_weights(folder, tiny_llama):
     def fingerprint(model, **arguments):
         with local_engine(model, **arguments) as engine:

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from headrace.contract.engine import TokenizerFiles
 from headrace.contract.errors import ModelError, SettingsError
-from headrace.models.loading.formats import has_weights, open_tensors
+from headrace.models.loading.formats import find_weights, has_weights, open_tensors
 from headrace.models.loading.formats.schemes import read_scheme
 from headrace.models.loading.gguf.files import choose_model, list_models
 from headrace.models.loading.hub import ModelRepo, is_offline
@@ -49,6 +49,9 @@ class Source(Protocol):
         self, tensors: Tensors, model_types: Container[str], mmproj: str | None
     ) -> VisionFiles | None:
         """Those of a vision tower of a known type. `tensors` are those that `build` passed on."""
+
+    def weight_files(self) -> list[Path]:
+        """Those that `build` and `vision` have opened."""
 
 
 def open_source(name: str, revision: str | None = None, probe: str = "config.json") -> Source:
@@ -139,3 +142,6 @@ class _FolderSource:
         if self.config["model_type"] not in model_types or not self.config.get("vision_config"):
             return None
         return VisionFiles(self.config, read_processor_config(self._repo), tensors)
+
+    def weight_files(self) -> list[Path]:
+        return find_weights(self._repo)[1]

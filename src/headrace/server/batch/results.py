@@ -12,6 +12,7 @@ import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,6 +25,7 @@ from headrace.server.batch.rows import CustomId, Row
 
 _ID_PREFIX = "batch_req_"
 _LINE_START = f'{{"id":"{_ID_PREFIX}'.encode()
+_PEEK_BYTES = 1 << 16
 # The settings that choose the model, its prompt or its sampling. The rest may change between runs,
 # so that a batch can resume with other limits or on other hardware.
 _MODEL_SETTINGS = (
@@ -61,6 +63,10 @@ class ResultFile:
                 self._resume(stack)
             self._resources = stack.pop_all()
 
+    def tie_to(self, digests: list[str]) -> None:
+        """Once the model has loaded: those of its files and its adapters, which may be replaced."""
+        self._model += msgspec.json.encode(digests)
+
     def earlier_line(self, row: Row) -> int | None:
         """Note the row's `custom_id`, and return the line that had it first, if another did."""
         with self._explained():
@@ -78,8 +84,8 @@ class ResultFile:
         if found and found[0] != self._result_id(row):
             raise SettingsError(
                 f"{self.path} has a result for the custom_id {row.custom_id!r} of line {row.line}, "
-                "from another request or model, or with other flags. Repeat the earlier command, "
-                "delete that result, or choose another output file."
+                "from another request or model, or with other flags or files. Repeat the earlier "
+                "command, delete that result, or choose another output file."
             )
         return bool(found)
 
@@ -137,8 +143,8 @@ class ResultFile:
     def _successes(self) -> Iterator[tuple[bytes, _Saved]]:
         """Each with its line. Anything that no run could have written is refused."""
         with self.path.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                text = line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")
+            for number, line in enumerate(iter(partial(_read_line, lines), b""), 1):
+                text = _stripped(line)
                 try:
                     saved = _decode(text)
                 except ValueError:
@@ -169,3 +175,14 @@ class ResultFile:
                 f"Cannot keep the list of custom_ids: {error}. Make room in the temporary folder, "
                 "or set TMPDIR, and run the same command."
             ) from None
+
+
+def _read_line(file: BinaryIO) -> bytes:
+    """Only its start, if it cannot be a result: a file of something else may be one huge line."""
+    start = file.readline(_PEEK_BYTES)
+    goes_on = not start.endswith(b"\n") and _stripped(start).startswith(b"{")
+    return start + file.readline() if goes_on else start
+
+
+def _stripped(line: bytes) -> bytes:
+    return line.removeprefix(codecs.BOM_UTF8).strip(b"\0 \t\r\n")

@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import io
+import re
 from collections.abc import AsyncIterator, Collection, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,8 @@ from headrace.system.threads import start_unwaited
 
 MAX_LINE_BYTES = MAX_IMAGE_BODY_BYTES  # each route then applies its own limit
 MAX_CUSTOM_ID_CHARS = 1024
+_SKIP_BYTES = 1 << 20  # read at a time, of a line that is too long
+_BLANK = re.compile(r"(?:\xef\xbb\xbf|\s)*+")  # each of several joined files may have a BOM
 
 CustomId = str | int
 
@@ -37,7 +40,8 @@ class InputFile:
             start = self._stream.peek(64)[:64]
         except OSError as error:
             raise self._unreadable(error) from None
-        self._text = io.TextIOWrapper(self._stream, "utf-8-sig", errors="surrogateescape")
+        # Only to split at any line ending. Latin-1 keeps each byte as it is, in one byte of memory.
+        self._text = io.TextIOWrapper(self._stream, "latin-1")
         if remedy := _why_not_json_lines(start):
             self.close()
             raise SettingsError(f"{path} {remedy}")
@@ -70,19 +74,19 @@ class InputFile:
         try:
             while line := self._text.readline(MAX_LINE_BYTES + 1):
                 number, piece = number + 1, line
-                while len(piece) > MAX_LINE_BYTES and not piece.endswith("\n"):
-                    piece = self._text.readline(MAX_LINE_BYTES + 1)
-                if line.strip("\ufeff \t\n"):  # each of several joined files may have a BOM
-                    yield number, line.removesuffix("\n")
+                while len(line) > MAX_LINE_BYTES and piece and not piece.endswith("\n"):
+                    piece = self._text.readline(_SKIP_BYTES)
+                if len(line) > MAX_LINE_BYTES or not _BLANK.fullmatch(line):
+                    yield number, line
         except OSError as error:
             raise self._unreadable(error) from None
 
     def _parse(self, number: int, line: str) -> Row:
-        custom_id, data = None, line.encode(errors="surrogateescape")
+        custom_id = None
         try:
-            if len(data) > MAX_LINE_BYTES:
+            if len(line) - line.endswith("\n") > MAX_LINE_BYTES:
                 raise InvalidRequestError(f"It is over {MAX_LINE_BYTES >> 20} MiB. Shorten it.")
-            fields = decode_object(data, "It")
+            fields = decode_object(line.encode("latin-1"), "It")
             custom_id = _custom_id(fields.get("custom_id"))
             return Row(number, custom_id, *self._request(fields))
         except HeadraceError as error:

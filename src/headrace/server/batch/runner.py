@@ -46,6 +46,8 @@ class BatchRunner:
         self.outcomes = Counter[Outcome]()
         self.first_error: str | None = None
         [self._host], self._results, self._on_row = registry.hosts, results, on_row
+        adapters = [model.adapter.digest for model in registry if model.adapter]
+        results.tie_to([self._host.info.files_digest, *adapters])
         # Rows wait here for their turn, so the server's queue must refuse none.
         options = replace(options, max_queued_requests=2**62, response_store_mib=0)
         self._app = create_app(registry, options)

@@ -203,6 +203,14 @@ def test_a_config_in_a_file_of_its_own_is_found_and_nothing_is_rounded_again(tmp
         local_engine(tmp_path, quantization="int4")
 
 
+def test_scattered_groups_may_be_kept_in_eight_bits_but_are_not_rounded_to_four(tmp_path):
+    save_model(tmp_path, "gptq desc_act")
+    with pytest.raises(SettingsError, match=r"already stored as GPTQ.* Use 'int8'"):
+        local_engine(tmp_path, quantization="int4")
+    ids = random_ids(20)
+    assert mean_kl(our_logits(tmp_path, ids), our_logits(tmp_path, ids, quantization="int8")) < 0.01
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -30,13 +30,19 @@ def has_weights(repo: ModelRepo) -> bool:
 
 def open_tensors(repo: ModelRepo, scheme: Scheme | None = None, folder: str = "") -> Tensors:
     """Download the weight files if necessary, and list their tensors."""
-    for file, list_tensors in _FILE_FORMATS.items():
+    file, paths = find_weights(repo, folder)
+    stored = {name: t for path in paths for name, t in _FILE_FORMATS[file](path).items()}
+    stored = scheme.decode(stored) if scheme else stored
+    config = repo.find(folder + "config.json")  # which calibration depends on
+    set_origin(stored.values(), [*paths, config] if config else paths, scheme)
+    return Tensors(stored)
+
+
+def find_weights(repo: ModelRepo, folder: str = "") -> tuple[str, list[Path]]:
+    """The file name that stands for the weights' format, and their files."""
+    for file in _FILE_FORMATS:
         if (paths := _find_files(repo, folder + file)) is not None:
-            stored = {name: t for path in paths for name, t in list_tensors(path).items()}
-            stored = scheme.decode(stored) if scheme else stored
-            config = repo.find(folder + "config.json")  # which calibration depends on
-            set_origin(stored.values(), [*paths, config] if config else paths, scheme)
-            return Tensors(stored)
+            return file, paths
     raise ModelError(
         f"{repo.name} has no weights that headrace can read: {folder}model.safetensors, "
         "pytorch_model.bin, an index of shards of either, or a GGUF file."

@@ -37,7 +37,7 @@ class Grouped:
             run = math.gcd(self.groups, self.shape[-1])  # the last group may be shorter
             if run % GROUP_ALIGNMENT == 0:
                 return _Quantized(self, run)
-        return _Widened(self)
+        return Widened(self)
 
     def group_of(self, columns: NDArray[np.intp]) -> NDArray[np.intp]:
         return columns // self.groups if isinstance(self.groups, int) else self.groups[columns]
@@ -107,10 +107,12 @@ class _Quantized(QuantizedTensor):
         return QuantizedRows(self.format, codes, **arrays)
 
 
-class _Widened(StoredTensor):
+class Widened(StoredTensor):
+    """A quantized tensor that gives only floats."""
+
     def __init__(self, stored: Grouped) -> None:
         super().__init__(stored.name, stored.shape, "F32")
-        self._stored = stored
+        self._stored, self.format_name = stored, stored.format_name
 
     def read(self, rows: RowIndex, columns: slice) -> NDArray[np.float32]:
         stored, table = self._stored, np.array(self._stored.table, np.float32)

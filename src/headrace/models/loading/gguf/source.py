@@ -33,6 +33,7 @@ class GgufSource:
         self._repo, self._files = repo, list_splits(file)
         self._first = _read_header(repo, self._files[0])
         self._metadata = self._first.metadata
+        self._projectors: list[Path] = []
 
     def tokenizer(self, chat_template: str | None) -> TokenizerFiles:
         return read_tokenizer(self._metadata, chat_template)
@@ -96,6 +97,9 @@ class GgufSource:
         file = mmproj or choose_projector(self._files[0], repo.list_files(".gguf"), repo.is_remote)
         return self._projector(repo, file) if file else None
 
+    def weight_files(self) -> list[Path]:
+        return [*(self._repo.folder / file for file in self._files), *self._projectors]
+
     def _projector(self, repo: ModelRepo, file: str) -> VisionFiles:
         """The tower in an `mmproj` file. One of an unknown kind is refused before its download."""
         header, keys, path = _read_header(repo, file), self._architecture_keys, repo.folder / file
@@ -103,7 +107,7 @@ class GgufSource:
         if repo.needs_download(file):
             read_projector(header.metadata, open_weights(infos), keys, self.config)
             repo.require(file)
-        weights = open_weights(infos)
+        weights, self._projectors = open_weights(infos), [path]
         set_origin((weight.parts[0].tensor for weight in weights.values()), [path], None)
         return read_projector(header.metadata, weights, keys, self.config)
 
