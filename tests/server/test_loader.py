@@ -6,6 +6,7 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from headrace.contract.errors import EngineError, ModelError
 from headrace.contract.settings import EngineSettings
@@ -27,6 +28,7 @@ class Machine:
     def __init__(self, memory, max_queued=8, **sizes):
         self.memory, self.sizes, self.events, self.running = memory, sizes, [], {}
         self.may_load, self.broken, self.gave_up = threading.Event(), set(), {}
+        self.changes = {}  # to what the next engines say of themselves
         self.may_load.set()
         probe = ScriptedEngine("", TOKENIZER, max_num_seqs=2)
         probe.close()
@@ -39,6 +41,7 @@ class Machine:
             if name in self.broken:
                 raise ModelError("Its files are gone.")
             self.running[name] = engine = ScriptedEngine(name, TOKENIZER)
+            engine.info = replace(engine.info, **self.changes)
             assert sum(self.sizes[each] for each in list(self.running)) <= self.memory
             self.events.append(f"+{name}")
             self.gave_up[name], close = gave_up, engine.close
@@ -161,6 +164,19 @@ def test_a_failed_load_fails_only_its_requests_and_is_tried_again(run):
     assert run(scenario, 1, a=1, b=1) == ["+b", "-b", "+a"]
 
 
+@pytest.mark.parametrize("changed", ["files_digest", "fingerprint"])
+def test_a_model_whose_files_have_changed_is_not_loaded_again(run, changed):
+    async def scenario(machine):
+        await machine.use("a", "b")
+        machine.changes = {changed: "another"}
+        with pytest.raises(EngineError, match=r"files have changed.* restart the server"):
+            await machine.use("a")
+        machine.changes = {}
+        await machine.use("a")
+
+    assert run(scenario, 1, a=1, b=1) == ["+a", "-a", "+b", "-b", "+a", "-a", "+a"]
+
+
 def test_an_engine_that_fails_for_good_is_replaced_at_the_next_request(run):
     async def scenario(machine):
         await machine.use("a")
@@ -249,6 +265,19 @@ def test_a_stream_finishes_although_another_model_is_wanted(server):
     assert "".join(delta.get("content", "") for delta in deltas) == "a whole reply"
     assert Reply(other.getresponse()).json["choices"][0]["message"]["content"] == "b"
     assert server.machine.events == ["+a", "-a", "+b"]
+
+
+def test_a_client_that_stops_reading_delays_no_eviction_and_loses_nothing(server):
+    server.ok(CHAT, messages=HI, model="a")
+    # Every event repeats the id and has its logprobs, so that no socket's buffers hold them all.
+    body = {"messages": HI, "model": "a", "stream": True, "ignore_eos": True, "max_tokens": 2000}
+    body |= {"n": 5, "logprobs": True, "top_logprobs": 20, "request_id": "x" * 256}
+    unread = server.send(CHAT, body).getresponse()
+    wait_until(lambda: not server.machine.registry.hosts[0].active_requests, 10)
+    assert server.ok(CHAT, messages=HI, model="b")["choices"][0]["message"]["content"] == "b"
+    assert server.machine.events == ["+a", "-a", "+b"]
+    reply = unread.read()
+    assert reply.count(b'"content":"a"') == 10_000 and reply.endswith(b"[DONE]\n\n")
 
 
 def test_a_request_for_the_wrong_kind_of_model_evicts_nothing(server):

@@ -39,6 +39,7 @@ class _Inbox:
         "failed",
         "observer",
         "off_loop",
+        "on_generated",
         "overtime_s",
         "ready",
         "waiter",
@@ -48,6 +49,7 @@ class _Inbox:
         self.batch, self.ready, self.by_token = batch, ready, by_token
         self.consumer: Callable[[Chunk], None] | None = None  # saves waking a task for each chunk
         self.observer: Callable[[Chunk], None] | None = None
+        self.on_generated: Callable[[], None] | None = None
         self.waiter: asyncio.Future[None] | None = None
         self.off_loop = any(prepared.params.stop_regex for prepared in batch.prompts)
         self.overtime_s = 0.0
@@ -185,6 +187,9 @@ class Dispatcher:
                     self.drop(inbox.batch)
         except Exception as error:
             inbox.deliver(_failure(error))
+        if inbox.on_generated is not None and not inbox.batch.unfinished:
+            callback, inbox.on_generated = inbox.on_generated, None
+            callback()
 
 
 def _failure(error: Exception) -> Chunk:
@@ -243,6 +248,10 @@ class AsyncStream(BaseStream):
     def observe(self, observer: Callable[[Chunk], None]) -> None:
         """Call `observer` with each chunk, errors too, when it arrives and before it is read."""
         self._inbox.observer = observer
+
+    def when_generated(self, callback: Callable[[], None]) -> None:
+        """Call it once the last unfinished choice has ended, however much is still unread."""
+        self._inbox.on_generated = callback
 
     async def results(self) -> list[RequestOutput]:
         """Wait for complete results, instead of iterating."""

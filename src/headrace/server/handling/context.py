@@ -29,7 +29,7 @@ _INLINE_BODY_BYTES = 1 << 18  # a smaller body is processed on the event loop
 
 
 class RequestContext:
-    """Owns the request's model and streams until the reply ends or the client disconnects.
+    """Holds the request's model while it generates, and its streams until the reply ends.
 
     A handler calls `parse` and `acquire_model`, prepares its prompts, and calls `submit`.
     """
@@ -48,6 +48,7 @@ class RequestContext:
         self.body = b""
         self._arrival = time.perf_counter()
         self._model: ServedModel | None = None
+        self._holds_model = False
         self._max_queued = options.max_queued_requests
         self._streams: list[AsyncStream] = []
 
@@ -70,12 +71,13 @@ class RequestContext:
     async def acquire_model(
         self, name: str | None = None, kinds: Collection[ModelKind] = GENERATES
     ) -> ServedModel:
-        """Hold the named model, or the first of these `kinds`, until the request ends."""
+        """Hold the named model, or the first of these `kinds`, while the request needs it."""
         assert self._model is None
         if self.registry.must_wait_for(self.registry.find(name, kinds).host):
             # The loader limits its own queue, and a request that has waited there is not refused.
             self._max_queued = sys.maxsize
         self._model = await self.registry.acquire(name, kinds)
+        self._holds_model = True
         return self._model
 
     @property
@@ -134,13 +136,24 @@ class RequestContext:
         small = all(p.params.logprobs is None and p.params.prompt_logprobs is None for p in prompts)
         return work() if small else await asyncio.to_thread(work)
 
+    def release_when_generated(self) -> None:
+        """For when the handler is done. A client that reads slowly must not delay an eviction."""
+        if running := next((stream for stream in self._streams if stream.batch.unfinished), None):
+            running.when_generated(self.release_when_generated)
+        else:
+            self._release()
+
     def close(self) -> None:
         """Abort what is still running, and release the model."""
         for stream in self._streams:
             stream.close()
             self.model.metrics.finished["abort"] += stream.batch.aborted
-        if self._model is not None:
-            self.registry.release(self._model)
+        self._release()
+
+    def _release(self) -> None:
+        if self._holds_model:
+            self._holds_model = False
+            self.registry.release(self.model)
 
 
 def check_id(param: str, given: str | None) -> str | None:

@@ -31,6 +31,7 @@ class _Endpoint:
         watcher = asyncio.create_task(_cancel_on_disconnect(receive, task))
         try:
             response = await self._handler(context)
+            context.release_when_generated()
             response.headers.update(context.id_headers)
             await response(scope, receive, send)
         except asyncio.CancelledError:
