@@ -6,7 +6,8 @@ import pytest
 
 from headrace.text.parsers.harmony import ANALYSIS, FINAL, HarmonyParser, place_after
 from headrace.text.parsers.harmony import NEXT_MESSAGE as NEXT
-from headrace.text.parsers.tool_formats import HARMONY
+from headrace.text.parsers.reasoning import ANALYSIS_CHANNEL, thinking_format
+from headrace.text.parsers.tool_formats import HARMONY, tool_format
 from headrace.text.parsers.tool_parser import ToolCallParser
 from tests.support.templates import harmony, tool
 from tests.text.support import Language, cuts
@@ -112,3 +113,9 @@ def test_structured_output_follows_its_header():
         answer = language(tools, json={"type": "array"})
         assert answer.allows(f"{FINAL}[1]") and answer.allows(CALL) == bool(tools)
         assert not answer.allows("[1]") and not answer.allows(f"{FINAL}1")
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gpt-oss"])
+def test_one_name_selects_both_parsers(name):
+    assert tool_format(name, "") is HARMONY
+    assert thinking_format(name, "") is ANALYSIS_CHANNEL

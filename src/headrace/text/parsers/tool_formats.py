@@ -174,21 +174,22 @@ _BY_NAME = {
     "glm45": GLM_LINES,
     "glm47": GLM,
     "openai": HARMONY,
-    "gpt-oss": HARMONY,
+    "gpt_oss": HARMONY,
 }
 
 
 def tool_format(parser: str | None, template: str) -> ToolFormat | None:
     """The format that `parser` names, or else the one that the chat template writes."""
-    if parser is not None and parser not in _BY_NAME:
+    name = None if parser is None else parser.replace("-", "_")
+    if name is not None and name not in _BY_NAME:
         raise SettingsError(
             f"Unknown tool_call_parser {parser!r}. Use one of {', '.join(_BY_NAME)}, or leave it "
             "out to follow the chat template."
         )
-    if parser == "mistral" or (parser is None and MISTRAL.marker in template):
+    if name == "mistral" or (name is None and MISTRAL.marker in template):
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
-    if parser is not None:
-        return _BY_NAME[parser]
+    if name is not None:
+        return _BY_NAME[name]
     if harmony.is_harmony(template):
         return HARMONY
     if GEMMA4.marker in template:
