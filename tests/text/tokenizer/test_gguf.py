@@ -112,6 +112,8 @@ def test_named_templates_and_one_of_the_users():
 
 def test_stop_tokens_are_known_by_key_or_by_spelling():
     tokens = ["</s>", "<|end|>", "x", "<end_of_turn>"]
-    assert sorted(stop_token_ids(metadata(tokens=tokens, eot_token_id=2))) == [1, 2, 3]
-    assert sorted(stop_token_ids(metadata(tokens=[*tokens, "<|return|>"]))) == [3, 4]
-    assert sorted(stop_token_ids(metadata(tokens=tokens, token_type=[3] * 4))) == [0, 1, 3]
+    assert stop_token_ids(metadata(tokens=tokens, eot_token_id=2)) == [1, 2, 3]
+    assert stop_token_ids(metadata(tokens=[*tokens, "<|return|>"])) == [3, 4]
+    assert stop_token_ids(metadata(tokens=tokens, token_type=[3] * 4)) == [0, 1, 3]
+    # Their order is part of the files' digest, which must be the same in every process.
+    assert stop_token_ids(metadata(tokens=tokens, eos_token_id=3, eot_token_id=2)) == [1, 2, 3]

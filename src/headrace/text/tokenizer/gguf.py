@@ -164,7 +164,7 @@ def stop_token_ids(metadata: dict[str, Any]) -> list[int]:
     if ("</s>", _Type.CONTROL) in zip(v.tokens, v.token_type, strict=True):  # or else it is HTML
         spellings.add("</s>")
     named = (v.eos_token_id, v.eot_token_id, v.eom_token_id)
-    return [*map(v.tokens.index, spellings), *(id for id in named if id is not None)]
+    return sorted({*map(v.tokens.index, spellings), *(id for id in named if id is not None)})
 
 
 def _read_vocabulary(metadata: dict[str, Any]) -> _Vocabulary:
