@@ -94,3 +94,9 @@ def test_an_image_is_never_dropped(mock, scripted):
     assert mock.seen == []
     with pytest.raises(InvalidRequestError, match="not a JPEG"):
         sgl.image(b"text")
+
+
+def test_a_url_cannot_reach_this_machine_or_its_network():
+    refused = pytest.raises(InvalidRequestError, match="private address")
+    with in_thread(seeing_engine("ok")) as server, refused:
+        sgl.image(server.url + "/health")

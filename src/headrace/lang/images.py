@@ -7,13 +7,14 @@ from headrace.media.parts import ImagePart
 from headrace.media.sources import naming
 
 _NAME = "image()"
+_PUBLIC_HOSTS = ["*"]  # a URL often comes from a user or a dataset
 
 
 class Image:
     def __init__(self, source: Any) -> None:
         from headrace.media.encode import load_file  # imports Pillow
 
-        self.file = load_file(source, _NAME)
+        self.file = load_file(source, _NAME, _PUBLIC_HOSTS)
 
     @cached_property
     def url(self) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from typing import Any
 
 from PIL import Image
@@ -20,10 +21,13 @@ _MEDIA_TYPES = {
 }
 
 
-def load_file(source: Any, name: str) -> bytes:
-    """A file's bytes, with a valid header, from any form of a program's own image."""
+def load_file(source: Any, name: str, hosts: Sequence[str] = ()) -> bytes:
+    """A file's bytes, with a valid header, from any form of a program's own image.
+
+    Without `hosts`, a URL may name any.
+    """
     part = ImagePart(source, name)
-    [content] = resolve([part], MediaAccess(trusted=True))
+    [content] = resolve([part], MediaAccess(hosts, trusted=True))
     with naming(part):
         if not isinstance(content, str | bytes):
             return save(decode.to_rgb(decode.open_pixels(content)), "PNG")
