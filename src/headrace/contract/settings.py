@@ -33,7 +33,7 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     ] = None
     runner: Annotated[
         Literal["auto", "generate", "pooling"],
-        Meta(description="generate, or pooling for vectors. Default: follows the checkpoint."),
+        Meta(description="generate, pooling for vectors, or auto to follow the checkpoint."),
     ] = "auto"
     mmproj: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
