@@ -2,6 +2,7 @@
 
 A field that is honoured is declared in its route's struct. A field that is neither there nor here
 is logged as unknown. Only what could make a reply wrong is refused: hints are ignored.
+`other_samplers.py` has the fields whose effect depends on their neighbours.
 """
 
 from collections.abc import Mapping
@@ -21,12 +22,14 @@ class FieldRules(Struct, frozen=True):
     refused: Mapping[str, Refused] = {}
     ignored: frozenset[str] = frozenset()  # known, and with no bearing on the reply
     synonyms: Mapping[str, str] = {}  # the protocol's name -> the name that headrace uses
+    samples: bool = False  # the fields of `other_samplers.py` may stand here
 
     def __or__(self, other: "FieldRules") -> "FieldRules":
         return FieldRules(
             {**self.refused, **other.refused},
             self.ignored | other.ignored,
             {**self.synonyms, **other.synonyms},
+            self.samples or other.samples,
         )
 
 
@@ -51,9 +54,37 @@ _NO_WHITESPACE = Refused("Whitespace in JSON is always short. Remove it, or use 
 _NO_BEAMS = "There is no beam search: ask for n samples instead."
 _CHAT_ONLY = "Use /v1/chat/completions."
 
+# What every protocol that samples takes from llama.cpp, Ollama and the front ends made for them
+
+_LOCAL_SERVERS = FieldRules(
+    refused={
+        "custom_token_bans": Refused("Give the tokens a logit_bias of -100."),
+        "n_probs": Refused("Ask for logprobs."),
+        "n_indent": Refused("Set stop instead."),
+        "t_max_predict_ms": Refused("Set max_tokens instead.", (0, -1)),
+        "grammar_lazy": Refused("Use a structural_tag."),
+        "add_bos_token": Refused("Set add_special_tokens instead.", (True,)),
+        "reasoning_format": Refused(
+            "Thinking is separated, unless the server has --reasoning-parser none. Remove it.",
+            ("", "auto", "deepseek", "parsed"),
+        ),
+        "lora": _NO_ADAPTERS,
+    },
+    # Hints for speed and memory. A prompt is run whole, or refused as too long.
+    ignored=frozenset(
+        {"cache_prompt", "n_cache_reuse", "id_slot", "keep_alive", "max_tokens_second"}
+        | {"num_ctx", "truncation_length", "n_keep", "num_keep", "n_discard"}
+    ),
+    synonyms={
+        **dict.fromkeys(("repeat_penalty", "rep_pen"), "repetition_penalty"),
+        "ban_eos_token": "ignore_eos",
+    },
+    samples=True,
+)
+
 # OpenAI, with vLLM's additions
 
-SAMPLING = FieldRules(
+SAMPLING = _LOCAL_SERVERS | FieldRules(
     refused={
         "use_beam_search": Refused(_NO_BEAMS),
         "guided_whitespace_pattern": _NO_WHITESPACE,
@@ -66,6 +97,7 @@ SAMPLING = FieldRules(
         "prompt_embeds": Refused("Send text or token ids."),
         **dict.fromkeys(("lora_request", "lora_path"), _NO_ADAPTERS),
         "vllm_xargs": _REMOVE,
+        "format": Refused("Set response_format instead."),
     },
     # Labels for accounting and routing, and hints that only affect speed.
     ignored=frozenset(
@@ -73,16 +105,21 @@ SAMPLING = FieldRules(
         | {"prompt_cache_options", "prompt_cache_retention", "guided_decoding_backend"}
         | {"length_penalty"}  # it only ranks beams
     ),
-    # As SGLang, llama.cpp and earlier vLLMs spell them.
+    # As SGLang, llama.cpp, SillyTavern and earlier vLLMs spell them.
     synonyms={
         "regex": "guided_regex",
-        **dict.fromkeys(("ebnf", "grammar"), "guided_grammar"),
+        **dict.fromkeys(("ebnf", "grammar", "grammar_string"), "guided_grammar"),
         "json_schema": "guided_json",
         "guided_decoding": "structured_outputs",
         "no_stop_trim": "include_stop_str_in_output",
-        "stop_sequences": "stop",
-        "repeat_penalty": "repetition_penalty",
-        "random_seed": "seed",
+        **dict.fromkeys(("stop_sequences", "stopping_strings"), "stop"),
+        **dict.fromkeys(("random_seed", "sampler_seed"), "seed"),
+        **dict.fromkeys(
+            ("reasoning_budget_tokens", "thinking_budget_tokens"), "reasoning_max_tokens"
+        ),
+        "banned_strings": "bad_words",
+        "min_length": "min_tokens",
+        "n_cmpl": "n",
     },
 )
 STREAM_OPTIONS = FieldRules(ignored=frozenset({"include_obfuscation"}))
@@ -93,7 +130,9 @@ STRUCTURED_OUTPUTS = FieldRules(
     },
     ignored=frozenset({"disable_fallback", "disable_additional_properties", "backend"}),
 )
-_MAX_TOKENS = dict.fromkeys(("max_new_tokens", "n_predict", "max_output_tokens"), "max_tokens")
+_MAX_TOKENS = dict.fromkeys(
+    ("max_new_tokens", "n_predict", "num_predict", "max_output_tokens"), "max_tokens"
+)
 COMPLETIONS = SAMPLING | FieldRules(synonyms=_MAX_TOKENS | {"max_completion_tokens": "max_tokens"})
 TOKENIZE = FieldRules(
     refused={"chat_template": Refused("Start the server with --chat-template instead.")}
@@ -104,6 +143,7 @@ _CONVERSATION = SAMPLING | FieldRules(
         "moderation": Refused("This server does not moderate. Remove it."),
     },
     ignored=frozenset({"verbosity", "store"}),
+    synonyms={"think": "enable_thinking"},
 )
 CHAT = _CONVERSATION | FieldRules(
     refused={
@@ -128,7 +168,9 @@ RESPONSES = _CONVERSATION | FieldRules(
         | {"max_tool_calls"}  # it counts only the tools that OpenAI runs itself
         | {"truncation", "context_management"}  # a prompt is run whole, or refused as too long
     ),
-    synonyms=dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_output_tokens"),
+    synonyms=dict.fromkeys(
+        ("max_tokens", "max_completion_tokens", "n_predict", "num_predict"), "max_output_tokens"
+    ),
 )
 RESPONSES_TEXT = FieldRules(ignored=frozenset({"verbosity"}))
 RESPONSES_REASONING = FieldRules(
@@ -188,7 +230,7 @@ ANTHROPIC = FieldRules(
         | {"fallbacks", "fallback_credit_token"}  # for safety refusals, which we never make
     ),
 )
-ANTHROPIC_MESSAGES = ANTHROPIC | FieldRules(synonyms={"stop_sequences": "stop"})
+ANTHROPIC_MESSAGES = ANTHROPIC | _LOCAL_SERVERS | FieldRules(synonyms={"stop_sequences": "stop"})
 ANTHROPIC_THINKING = FieldRules(ignored=frozenset({"block_binding"}))
 ANTHROPIC_OUTPUT_CONFIG = FieldRules(ignored=frozenset({"task_budget"}))
 
@@ -205,7 +247,7 @@ SGLANG = FieldRules(
         "session_params": Refused("Send the whole text; its prefix is cached."),
     }
 )
-SGLANG_SAMPLING = FieldRules(
+SGLANG_SAMPLING = _LOCAL_SERVERS | FieldRules(
     refused={"custom_params": _NO_LOGIT_PROCESSORS},
     synonyms={
         "max_new_tokens": "max_tokens",
@@ -230,7 +272,6 @@ TRITON = SAMPLING | FieldRules(
             ("guided_decoding_guide", "guided_decoding_guide_type"),
             Refused("Set structured_outputs, in sampling_parameters."),
         ),
-        "no_repeat_ngram_size": Refused("Set repetition_penalty or bad_words."),
         **dict.fromkeys(
             ("lora_task_id", "lora_weights", "lora_name", "prompt_embedding_table"), _NO_ADAPTERS
         ),
@@ -248,7 +289,6 @@ TRITON = SAMPLING | FieldRules(
     },
     ignored=frozenset({"pad_id"}),  # nothing is padded
     synonyms={
-        "min_length": "min_tokens",
         "num_return_sequences": "n",
         "stop_words": "stop",
         "runtime_top_k": "top_k",

@@ -11,6 +11,7 @@ import msgspec
 from headrace.contract.errors import InvalidRequestError
 from headrace.contract.params import SamplingParams
 from headrace.server.handling.compatibility import EMPTY_IS_A_VALUE, UNSET_VALUES, FieldRules
+from headrace.server.handling.other_samplers import without_other_samplers
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +45,8 @@ def parse_fields(given: Mapping[str, Any], kind: type[F]) -> F:
 def _apply_rules(given: Mapping[str, Any], kind: type[Fields], path: str) -> dict[str, Any]:
     known, rules = _nested_structs(kind), kind.rules
     values: dict[str, Any] = {}
+    if rules.samples:
+        given = without_other_samplers(given)
     for spelling, value in given.items():
         name = spelling if spelling in known else rules.synonyms.get(spelling, spelling)
         if refused := rules.refused.get(name):

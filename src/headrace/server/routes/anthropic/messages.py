@@ -36,7 +36,11 @@ class MessagesRequest(Conversation, kw_only=True):
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
-    # Not Anthropic's, but load testers and evaluations need them.
+    # Not Anthropic's, but load testers, evaluations and front ends for local models send them.
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
     seed: int | None = None
     min_tokens: int = 0
     ignore_eos: bool = False
