@@ -1,6 +1,7 @@
 """Ordinary conversations reach the prompt whole, however particular the template is."""
 
 import itertools
+import json
 import random
 import re
 
@@ -11,7 +12,7 @@ from headrace.api.inputs.chat import ChatRenderer
 from headrace.contract.engine import Thinking
 from headrace.text.tokenizer.tokenizer import Tokenizer
 from tests.support.scripted import CHATML, byte_tokenizer
-from tests.support.templates import STRICT, tool
+from tests.support.templates import STRICT, harmony, tool
 
 TOKENIZER = Tokenizer(byte_tokenizer())
 TOOLS = [tool("find", description="d")]
@@ -204,3 +205,82 @@ def test_a_model_that_always_thinks_is_stopped_when_thinking_is_off(scripted, bu
     assert answered.outputs.text == "42"
     start, end = (tuple(llm.get_tokenizer().encode(tag)) for tag in ("<think>", "</think>"))
     assert llm.engine.requests[-1].thinking == Thinking(end, start, 0)
+
+
+EACH = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "{% for tool in tools %}{% endfor %}",
+        "{% for m in messages if m.role == 'assistant' and m.reasoning_content is not string %}"
+        "{{ raise_exception('No thinking') }}{% endfor %}",
+    ],
+)
+def test_a_template_gets_the_empty_value_that_it_insists_on(start):
+    assert prompt(start + EACH, [USER, reply("a"), USER]) == "[user:u][assistant:a][user:u]"
+
+
+def test_a_variable_that_the_template_needs_is_asked_for():
+    template = "{{ 'Use ' + functions }}" + EACH
+    with pytest.raises(InvalidRequestError, match=r"named functions\. Give it in chat_template_kw"):
+        prompt(template, [USER])
+    assert prompt(template, [USER], {"functions": "f"}) == "Use f[user:u]"
+
+
+def test_a_system_message_before_a_call_with_no_user_is_kept():
+    template = (
+        "{% for t in tools or [] %}{{ t.function.name }}{% endfor %}{% for m in messages %}"
+        "{% if m.role == 'user' and loop.last and messages[0].role == 'system' %}"
+        "{{ messages[0].content }}{% endif %}{% if m.role != 'system' %}[{{ m.content }}"
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function.name }}{% endfor %}]{% endif %}"
+        "{% endfor %}"
+    )
+    assert prompt(template, [SYSTEM, call(ID), result(ID)]) == "[s][<tool_call>f][r]"
+
+
+def test_a_message_that_is_still_left_out_is_an_error():
+    window = EACH.replace("in messages", "in messages[-5:]").replace("content", "content | tojson")
+    turns = [{"role": ["user", "assistant"][i % 2], "content": f'"{i}"'} for i in range(7)]
+    assert prompt(window, turns[:5]).startswith(r'[user:"\"0\""]')
+    with pytest.raises(InvalidRequestError, match="leaves out a message with the role 'user'"):
+        prompt(window, turns)
+
+
+def test_harmony_keeps_the_text_beside_a_call_once_an_answer_follows():
+    template = harmony().chat_templates["default"]
+    messages = [USER, call(ID, text="Looking."), result(ID)]
+    assert "<|channel|>analysis<|message|>Looking.<|end|>" in prompt(template, messages)
+    assert (
+        "<|start|>assistant<|channel|>commentary<|message|>Looking.<|end|><|start|>assistant to="
+    ) in prompt(template, [*messages, reply("a"), USER])
+
+
+def test_what_a_summary_of_a_schema_lacks_joins_the_descriptions():
+    template = (
+        "{# <tool_call> #}{% for t in tools or [] %}{{ t.function.name }}: "
+        "{{ t.function.description }}\n"
+        "{% for name, p in t.function.parameters.properties | items %}"
+        "{{ name }} {{ p.type }}{{ '?' if p.nullable }} ({{ p.description }})\n"
+        "{% endfor %}{% endfor %}" + EACH
+    )
+    place = {"type": "object", "properties": {"town": {"type": "string"}}}
+    properties = {
+        "plain": {"type": "string", "description": "Text."},
+        "limit": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "place": {"$ref": "#/$defs/Place", "description": "Where."},
+        "days": {"type": "array", "items": {"enum": [1, 7]}},
+    }
+    parameters = {"type": "object", "properties": properties, "$defs": {"Place": place}}
+    tools = [tool("find", parameters, description="Finds.")]
+    assert prompt(template, [USER], tools=tools).splitlines() == [
+        f'find: Finds. JSON Schema: {{"$defs": {{"Place": {json.dumps(place)}}}}}',
+        "plain string (Text.)",
+        "limit integer? ()",
+        'place object (Where. JSON Schema: {"$ref": "#/$defs/Place"})',
+        'days array (JSON Schema: {"type": "array", "items": {"enum": [1, 7]}})',
+        "[user:u]",
+    ]
+    whole = "{# <tool_call> #}{{ tools | tojson }}" + EACH
+    assert prompt(whole, [USER], tools=tools) == json.dumps(tools) + "[user:u]"

@@ -1,6 +1,7 @@
 """Renders a conversation, and chooses the parsers for its reply."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from headrace.api.inputs.options import ChatOptions
 from headrace.api.inputs.prepared import ParserConfig
 from headrace.contract.errors import InvalidRequestError
 from headrace.text.chat import harmony_prompt
-from headrace.text.chat.effort import fix_effort, fix_switch
+from headrace.text.chat.effort import fix_effort, fix_switch, system_stops_thinking
 from headrace.text.chat.gemma_prompt import keep_turns_open
 from headrace.text.chat.images import (
     close_up,
@@ -19,9 +20,11 @@ from headrace.text.chat.images import (
     with_images_last,
     write_images,
 )
+from headrace.text.chat.lost_messages import check_none_lost
 from headrace.text.chat.messages import Message, read_messages
 from headrace.text.chat.template import Messages, as_parts
-from headrace.text.chat.template_fixes import fix_conversation, is_native
+from headrace.text.chat.template_fixes import fix_conversation, is_native, without_first_system
+from headrace.text.chat.tool_schemas import spell_out_schemas
 from headrace.text.chat.tools import read_tools
 from headrace.text.parsers.harmony import is_harmony, place_after
 from headrace.text.parsers.reasoning import ANALYSIS_CHANNEL, ThinkingFormat, thinking_format
@@ -69,6 +72,9 @@ class ChatRenderer:
         if self._is_harmony:
             variables = harmony_prompt.fix_variables(variables)
         self._variables = fix_effort(fix_switch(variables, self._template), self._template)
+        self._moves_system = not self.tools and system_stops_thinking(
+            self._variables, self._template
+        )
         self._continue_final_message = options.get("continue_final_message", False)
         add_prompt = options.get("add_generation_prompt")
         self._add_generation_prompt = (
@@ -106,6 +112,8 @@ class ChatRenderer:
 
     def _render(self, messages: Messages, placeholder: str | None, native: bool) -> str:
         definitions = self.tools.definitions if self.tools else []
+        if definitions and native and self._template.tool_variable:
+            definitions = spell_out_schemas(definitions, self._template)
         if self._is_harmony and native:
             messages = harmony_prompt.fix_messages(messages)
             definitions = harmony_prompt.fix_tools(definitions)
@@ -117,22 +125,17 @@ class ChatRenderer:
             native,
             self._continue_final_message,
         )
+        if self._moves_system:
+            messages = without_first_system(messages)
         ending = result_ending(self._template) if placeholder else ""
         if ending:
             messages = [*map(with_images_last, messages)]
-        if placeholder:
-            messages = self._with_images(messages, placeholder)
-        if self._content_format == "openai" or (
-            self._content_format == "auto" and self._template.needs_parts
-        ):
-            messages = as_parts(messages)
-        text = self._template.render(
-            messages,
-            self._variables,
-            tools=definitions if native and self._template.tool_variable else None,
-            add_generation_prompt=self._add_generation_prompt,
-            continue_final_message=self._continue_final_message,
-        )
+        write = partial(self._write, definitions if native and self._template.tool_variable else [])
+        text = write(self._with_images(messages, placeholder) if placeholder else messages)
+        if self._template.renders("user"):  # or else it is not made to write messages as they are
+            check_none_lost(messages, text, write)
+        if self._is_harmony:
+            text = harmony_prompt.write_preambles(text)
         text = keep_turns_open(text, self._template)
         if ending:
             text = move_past(text, image_text(self._template) or "", ending)
@@ -143,6 +146,19 @@ class ChatRenderer:
                 "tools",
             )
         return text
+
+    def _write(self, tools: list[dict[str, Any]], messages: Messages) -> str:
+        if self._content_format == "openai" or (
+            self._content_format == "auto" and self._template.needs_parts
+        ):
+            messages = as_parts(messages)
+        return self._template.render(
+            messages,
+            self._variables,
+            tools=tools,
+            add_generation_prompt=self._add_generation_prompt,
+            continue_final_message=self._continue_final_message,
+        )
 
     def _with_images(self, messages: Messages, placeholder: str) -> Messages:
         written = image_text(self._template) or ""

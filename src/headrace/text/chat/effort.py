@@ -16,11 +16,23 @@ def fix_switch(variables: dict[str, Any], template: ChatTemplate) -> dict[str, A
     asked = variables.get("enable_thinking")
     if asked is None or template.variables & {"thinking", "enable_thinking"} != {"thinking"}:
         return variables
-    question = sample_messages(["user"])
-    on, off = (
-        template.render_or_empty(question, variables | {"thinking": t}) for t in (True, False)
+    return {"thinking": asked} | variables if _switches(variables, template, "user") else variables
+
+
+def system_stops_thinking(variables: dict[str, Any], template: ChatTemplate) -> bool:
+    """Granite 3.3 asks for thinking in its own system prompt, which any other replaces."""
+    return (
+        bool(variables.get("thinking"))
+        and _switches(variables, template, "user")
+        and template.renders("system", "user")
+        and not _switches(variables, template, "system", "user")
     )
-    return variables if on == off else {"thinking": asked} | variables
+
+
+def _switches(variables: dict[str, Any], template: ChatTemplate, *roles: str) -> bool:
+    sample = sample_messages(roles)
+    on, off = (template.render_or_empty(sample, variables | {"thinking": t}) for t in (True, False))
+    return on != off
 
 
 def fix_effort(variables: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:

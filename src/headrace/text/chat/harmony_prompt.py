@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from headrace.text.chat.samples import SENTINEL
 from headrace.text.chat.template import Messages
 from headrace.text.json_data import to_json
-from headrace.text.parsers.harmony import ANALYSIS, END
+from headrace.text.parsers.harmony import ANALYSIS, CHANNEL, END, FINAL, MESSAGE
 
 # The model knows only three efforts, and its template would write any word.
 _EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+_PREAMBLE = SENTINEL[::-1]  # opens a reply that `write_preambles` moves to another channel
 
 
 def fix_variables(variables: dict[str, Any]) -> dict[str, Any]:
@@ -20,7 +22,24 @@ def fix_variables(variables: dict[str, Any]) -> dict[str, Any]:
 
 
 def fix_messages(messages: Messages) -> Messages:
-    return [_with_thinking(_separated(m)) if m["role"] == "assistant" else m for m in messages]
+    """The template drops the text beside a call once an answer follows, so that is set apart."""
+    is_answer = [m["role"] == "assistant" and "tool_calls" not in m for m in messages]
+    last_answer = max((i for i, yes in enumerate(is_answer) if yes), default=0)
+    fixed = []
+    for i, message in enumerate(messages):
+        if message["role"] == "assistant":
+            message = _separated(message)
+            if "tool_calls" in message and message["content"].strip() and i < last_answer:
+                fixed.append({"role": "assistant", "content": _PREAMBLE + message["content"]})
+                message = message | {"content": ""}
+            message = _with_thinking(message)
+        fixed.append(message)
+    return fixed
+
+
+def write_preambles(prompt: str) -> str:
+    """Put the text before a call on the channel where the model writes it."""
+    return prompt.replace(FINAL + _PREAMBLE, f"{CHANNEL}commentary{MESSAGE}").replace(_PREAMBLE, "")
 
 
 def _separated(message: dict[str, Any]) -> dict[str, Any]:

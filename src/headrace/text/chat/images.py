@@ -12,7 +12,7 @@ from typing import Any
 from headrace.contract.errors import InvalidRequestError
 from headrace.media.parts import ImagePart, is_image_part, list_images, read_image_part
 from headrace.text.chat.samples import CALL, sample_messages
-from headrace.text.chat.template import ChatTemplate, Messages
+from headrace.text.chat.template import BLANK_TOKENS, ChatTemplate, Messages
 
 _SECRET = secrets.token_hex(16)
 _MARK = re.compile(rf"{_SECRET}(\d+);")
@@ -65,7 +65,7 @@ def image_text(template: ChatTemplate) -> str | None:
     """What the template writes for an image in a user's message, if it writes anything there."""
     word = {"type": "text", "text": _SECRET}
     sample = [{"role": "user", "content": [word, {"type": "image"}, word]}]
-    text = template.render_or_empty(sample, {"bos_token": "", "eos_token": ""})
+    text = template.render_or_empty(sample, BLANK_TOKENS)
     match text.split(_SECRET):
         case [_, between, _] if between.strip() and "type" not in between:  # not the list, printed
             return between
@@ -77,7 +77,7 @@ def result_ending(template: ChatTemplate) -> str:
     """What the template writes between a tool's text and its images. Gemma 4's ends the result."""
     *start, result = sample_messages(("user", CALL, "tool"))
     result |= {"content": [{"type": "text", "text": _SECRET}, {"type": "image"}]}
-    text = template.render_or_empty([*start, result], {"bos_token": "", "eos_token": ""})
+    text = template.render_or_empty([*start, result], BLANK_TOKENS)
     if not (written := image_text(template)):
         return ""
     ending, found, _ = text.partition(_SECRET)[2].partition(written)

@@ -23,6 +23,7 @@ Messages = list[dict[str, Any]]
 Renders = Callable[..., bool]  # `ChatTemplate.renders`, with `with_tools` already chosen
 
 _RESERVED_VARIABLES = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+BLANK_TOKENS: dict[str, Any] = {"bos_token": "", "eos_token": ""}
 
 
 class ChatTemplate:
@@ -72,6 +73,28 @@ class ChatTemplate:
         """Whether the template takes content only as a list of parts, not as a string."""
         return not self._renders(("user",), False, False) and self._renders(("user",), False, True)
 
+    @cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """Templates made for tool use alone loop over the tools, even when there are none."""
+        question = sample_messages(["user"])
+        return [] if self._fails(question, None) and not self._fails(question, []) else None
+
+    @cached_property
+    def _needs_thinking(self) -> bool:
+        """Whether the template refuses a reply that has no thinking, not even an empty one."""
+        sample, tools = sample_messages(["user", "assistant", "user"]), self._no_tools
+        return self._fails(sample, tools) and not self._fails(_with_thinking(sample), tools)
+
+    def _fails(self, messages: Messages, tools: list[Any] | None) -> bool:
+        try:
+            self._run(BLANK_TOKENS | {"messages": messages, "tools": tools})
+        except Exception:
+            return True
+        return False
+
+    def _run(self, variables: Mapping[str, Any]) -> str:
+        return self._compiled.render({"documents": None, **variables})
+
     def renders(self, *kinds: str, with_tools: bool = False) -> bool:
         """Whether all of a sample conversation reaches the prompt. `samples` names the kinds."""
         with_tools = with_tools and self.tool_variable is not None
@@ -83,7 +106,7 @@ class ChatTemplate:
             sample, tools = sample_messages(kinds), [sample_tool()] if with_tools else []
             text = self.render_or_empty(
                 as_parts(sample) if parts else sample,
-                {"bos_token": "", "eos_token": ""},
+                BLANK_TOKENS,
                 tools=tools,
                 add_generation_prompt=False,
             )
@@ -125,16 +148,17 @@ class ChatTemplate:
                 )
         if continue_final_message:
             messages = [*messages[:-1], _with_sentinel(messages[-1])]
-        own: dict[str, Any]
-        own = {"messages": messages, "tools": None, "add_generation_prompt": add_generation_prompt}
+        own: dict[str, Any] = {
+            "messages": _with_thinking(messages) if self._needs_thinking else messages,
+            "tools": self._no_tools,
+            "add_generation_prompt": add_generation_prompt,
+        }
         if tools:
             own[self.tool_variable or "tools"] = tools
         try:
-            text = self._compiled.render({"documents": None, **variables, **own})
+            text = self._run({**variables, **own})
         except Exception as error:  # a template is a program, and can fail like any other
-            raise InvalidRequestError(
-                f"The chat template refused these messages: {error}", "messages"
-            ) from None
+            raise _refusal(error) from None
         text = _without_surrogates(text)
         return _cut_at_sentinel(text) if continue_final_message else text
 
@@ -152,6 +176,24 @@ def as_parts(messages: Messages) -> Messages:
         else m
         for m in messages
     ]
+
+
+def _with_thinking(messages: Messages) -> Messages:
+    return [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in messages]
+
+
+def _refusal(error: Exception) -> InvalidRequestError:
+    if missing := re.fullmatch(r"'(\w+)' is undefined", str(error)):
+        return InvalidRequestError(
+            f"The chat template needs a variable named {missing[1]}. Give it in "
+            "chat_template_kwargs, or give another chat_template.",
+            "chat_template_kwargs",
+        )
+    return InvalidRequestError(
+        f"The chat template refused these messages: {str(error).rstrip('.')}. Change them, give "
+        "another chat_template, or send a plain prompt.",
+        "messages",
+    )
 
 
 def _without_surrogates(text: str) -> str:

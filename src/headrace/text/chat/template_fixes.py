@@ -65,6 +65,13 @@ def is_native(template: ChatTemplate, format: ToolFormat) -> bool:
     return template.reads_tools or (has_format and template.renders("user", CALL, "tool"))
 
 
+def without_first_system(messages: Messages) -> Messages:
+    """Join the system messages that open a conversation to its first user turn."""
+    opening = [*takewhile(lambda message: message["role"] == "system", messages)]
+    moved = [*map(_system_as_user, opening), *messages[len(opening) :]]
+    return _merge_user_turns(moved, always=False)
+
+
 def _drops_results(messages: Messages, renders: Renders) -> bool:
     """Some templates write a result only as part of the call before it."""
     follow_calls = all(
@@ -141,8 +148,9 @@ def _place_first_system(messages: Messages, renders: Renders) -> Messages:
         return [_system_as_user(first), *rest]
     # Some templates put it in the last user turn, and only if that turn ends the conversation.
     users = [i for i, message in enumerate(rest) if _is_user(message)]
-    if users and users[-1] < len(rest) - 1 and not renders("system", "user", "assistant"):
-        return [*rest[: users[-1]], _system_as_user(first), *rest[users[-1] :]]
+    last = users[-1] if users else 0
+    if rest and not _is_user(rest[-1]) and not renders("system", "user", "assistant"):
+        return [*rest[:last], _system_as_user(first), *rest[last:]]
     return messages
 
 
