@@ -1,7 +1,7 @@
 """`POST /v1/chat/completions`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from starlette.responses import Response
 
@@ -11,13 +11,31 @@ from headrace.contract.errors import InvalidRequestError
 from headrace.server.handling import compatibility
 from headrace.server.handling.context import RequestContext
 from headrace.server.handling.endpoint import route
-from headrace.server.handling.fields import log_hosted_tool
+from headrace.server.handling.fields import Fields, log_hosted_tool
 from headrace.server.handling.thinking import Effort
 from headrace.server.routes.openai.conversation import ConversationFields
 from headrace.server.routes.openai.logprobs import chat_logprobs, prompt_logprobs
 from headrace.server.routes.openai.prepare import prepare_conversation
 from headrace.server.routes.openai.writer import ChoicesWriter
 from headrace.text.parsers.call_reader import ToolCallDelta
+
+
+class _Thinking(Fields):
+    """As DeepSeek's and GLM's own APIs take it."""
+
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: int | None = None
+
+
+class _Reasoning(Fields):
+    """As OpenRouter takes it."""
+
+    rules = compatibility.RESPONSES_REASONING
+
+    enabled: bool | None = None
+    effort: Effort | None = None
+    max_tokens: int | None = None
+    exclude: bool = False
 
 
 class ChatRequest(ConversationFields, kw_only=True):
@@ -28,6 +46,8 @@ class ChatRequest(ConversationFields, kw_only=True):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     reasoning_effort: Effort | None = None
+    thinking: _Thinking | bool | None = None
+    reasoning: _Reasoning | bool | None = None
     web_search_options: Any = None
     # What `tools` and `tool_choice` replaced. A reply to them has one `function_call`.
     functions: list[dict[str, Any]] | None = None
@@ -42,6 +62,7 @@ async def complete_chat(context: RequestContext) -> Response:
         log_hosted_tool("web_search")
     if body.functions or body.function_call not in (None, "none", "auto"):
         _functions_as_tools(body)
+    _read_other_thinking_fields(body)
     prompts = await prepare_conversation(
         context,
         body,
@@ -59,6 +80,27 @@ def _token_limit(body: ChatRequest) -> int | None:
     """The lower of the two. Go's clients send 0 for the one that they leave unset."""
     limits = [count for count in (body.max_tokens, body.max_completion_tokens) if count is not None]
     return min(filter(None, limits), default=0) if limits else None
+
+
+def _read_other_thinking_fields(body: ChatRequest) -> None:
+    asked: list[tuple[str, Any]] = []
+    for given in (body.thinking, body.reasoning):
+        if isinstance(given, _Thinking):
+            asked.append(("enable_thinking", given.type and given.type != "disabled"))
+            asked.append(("reasoning_max_tokens", given.budget_tokens or None))
+        elif isinstance(given, _Reasoning):
+            asked += ("enable_thinking", given.enabled), ("reasoning_effort", given.effort)
+            asked.append(("reasoning_max_tokens", given.max_tokens or None))
+            body.include_reasoning &= not given.exclude
+        else:
+            asked.append(("enable_thinking", given))
+    for name, value in asked:
+        if getattr(body, name) is None:
+            setattr(body, name, value)
+        elif value not in (None, getattr(body, name)):
+            raise InvalidRequestError(
+                f"{name} disagrees with thinking or reasoning. Give only one of them.", name
+            )
 
 
 def _functions_as_tools(body: ChatRequest) -> None:
