@@ -27,6 +27,11 @@ class Thinking(Struct, frozen=True, omit_defaults=True):
     # its output begins with these.
     start_ids: tuple[int, ...] = ()
     max_tokens: int | None = None  # after this many thinking tokens, `end_ids` are forced
+    # A marker of ordinary tokens merges with its neighbours, as in ".</", "think", "><".
+    start_tails: frozenset[int] = frozenset()  # what may stand for the last of `start_ids`
+    # What may stand for the first of `end_ids`. If there are any, the last of `end_ids` is forced
+    # after the others, so that it holds no part of the answer.
+    end_leads: frozenset[int] = frozenset()
 
 
 class Request(Struct, frozen=True, omit_defaults=True):

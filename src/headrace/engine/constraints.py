@@ -103,13 +103,22 @@ class DecodingConstraints:
         opening, closing = self._thinking.start_ids, self._thinking.end_ids
         count = length - self._start
         if count <= len(opening):
-            if tokens[length - 1] != opening[count - 1]:  # it answers without thinking
-                self._thinking = None
-                self._unmatched.append(tokens[length - 1])
-        elif count - len(opening) >= len(closing) and (
-            tuple(tokens[length - len(closing) : length]) == closing
-        ):
+            token, tails = tokens[length - 1], self._thinking.start_tails
+            if token != opening[count - 1] and not (count == len(opening) and token in tails):
+                self._thinking = None  # it answers without thinking
+                self._unmatched.append(token)
+        elif self._has_written(closing, tokens, length):
             self._thinking = None
+
+    def _has_written(self, closing: tuple[int, ...], tokens: "array[int]", length: int) -> bool:
+        """Whether the thinking in tokens[:length] ends with `closing`, a start of `end_ids`."""
+        assert self._thinking
+        first = length - len(closing)
+        return (
+            first >= self._start + len(self._thinking.start_ids)
+            and tuple(tokens[first + 1 : length]) == closing[1:]
+            and (tokens[first] == closing[0] or tokens[first] in self._thinking.end_leads)
+        )
 
     def _forced(self, tokens: "array[int]", position: int) -> int:
         assert self._thinking
@@ -117,10 +126,12 @@ class DecodingConstraints:
         count = position - self._start
         if self.matcher and 0 < count < len(opening):
             return opening[count]  # half an opening would be outside the grammar
+        closing = self._thinking.end_ids
+        if self._thinking.end_leads and self._has_written(closing[:-1], tokens, position):
+            return closing[-1]
         if cap is None or (over := count - len(opening) - cap) < 0:
             return NO_TOKEN
         # A resumed request may have thought past its cap, so look at how much it has closed.
-        closing = self._thinking.end_ids
         return next(
             closing[done]
             for done in range(min(over, len(closing) - 1), -1, -1)

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
 
@@ -27,6 +27,13 @@ _BATCH_CHARS = 1 << 17  # encoded together; their encodings take 100 bytes for e
 _TOKEN_BREAK = secrets.token_hex(16)
 
 
+class IdsAround(NamedTuple):
+    """The ids of the tokens that start with a token's text, and of those that end with it."""
+
+    starting: frozenset[int]
+    ending: frozenset[int]
+
+
 class Tokenizer:
     """A checkpoint's tokenizer and chat templates. Methods named as in transformers act alike."""
 
@@ -44,6 +51,7 @@ class Tokenizer:
         self._response_template = files.config.get("response_template")
         self._adds_eos = bool(files.config.get("add_eos_token"))
         self._markup_ids: dict[tuple[str, ...], frozenset[int]] = {}
+        self._ids_around: dict[int, IdsAround] = {}
         added = self._inner.get_added_tokens_decoder()
         self.added_tokens: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special_tokens_map: dict[str, str] = {
@@ -179,6 +187,16 @@ class Tokenizer:
             ids = frozenset(id for text, id in self.added_tokens.items() if text in joined)
             self._markup_ids[markers] = ids
         return self._markup_ids[markers]
+
+    def ids_around(self, token_id: int) -> IdsAround:
+        if token_id not in self._ids_around:
+            text = str(self._inner.id_to_token(token_id))
+            vocab = self._inner.get_vocab(with_added_tokens=False)
+            self._ids_around[token_id] = IdsAround(
+                frozenset(id for token, id in vocab.items() if token.startswith(text)),
+                frozenset(id for token, id in vocab.items() if token.endswith(text)),
+            )
+        return self._ids_around[token_id]
 
     def quote(self, text: str) -> str:
         """Escape the special tokens in `text`, so that `encode_quoted` treats them as text."""
