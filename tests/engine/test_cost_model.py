@@ -62,3 +62,18 @@ def test_without_a_prefill_the_backends_fixed_cost_stands():
     for _ in range(10):
         times.observe(3, 0.05, prefill_unit_s=None)
     assert (times.unit_s, times.fixed_cost) == pytest.approx((0.01, 4))
+
+
+@pytest.mark.parametrize(
+    ("length", "stops"),
+    [(500, [500]), (512, [512]), (513, [384, 513]), (850, [384, 850])],
+)
+def test_a_short_tail_joins_the_chunk_before_it_if_a_step_has_room(length, stops):
+    slow_experts = StepCostModel(key_cost=0.001, output_cost=0.3, unit_s=1.0, sparsity=6)
+    scheduler = Scheduler(Cache(PagePool(100), Layout(), 8, 512), Limits(8, 512, 8), slow_experts)
+    request = Request("prompt", Prompt([2] * length), 1)
+    scheduler.add(prompt := Sequence(request, print, DecodingConstraints(request, INFO)))
+    for stop in stops:
+        [chunk] = scheduler.plan()
+        assert chunk.stop == stop
+        prompt.computed = stop

@@ -54,6 +54,7 @@ class _Budget:
     outputs: int
     cost: float
     guaranteed: int = 0  # prefill tokens that it takes whatever they cost
+    short_tail: int = 0  # a prompt's last tokens, if fewer than this, join the chunk before them
     snapshots: dict[int, set[bytes]] = field(default_factory=dict)  # its keys, by position
     wanted: tuple[Sequence, ImageSpan] | None = None  # once set, the rest is the tower's
 
@@ -155,6 +156,8 @@ class Scheduler:
             whole = model.budget(bool(decodes))
             budget.cost = max(whole - others, whole * self._queue.share_of(first)) - own
             budget.guaranteed = model.min_chunk_tokens(bool(decodes))
+            # A step of their own would read all the weights again for little work.
+            budget.short_tail = 0 if decodes else budget.guaranteed
         return budget
 
     def _plan_tenant(
@@ -223,6 +226,8 @@ class Scheduler:
     def _next_chunk(self, sequence: Sequence, end: int, budget: _Budget) -> ScheduledRange | None:
         start, unscored = sequence.computed, sequence.unscored
         stop = min(end, start + self._affordable_tokens(budget, start, bool(unscored)))
+        if start < stop and end - stop < budget.short_tail and end - start <= budget.tokens:
+            stop = end
         if (images := sequence.images) and stop > start:
             stop = min(end, images.chunk_stop(start, stop))
         if unscored:
