@@ -130,7 +130,7 @@ def attend_kernel(is_int8: bool) -> Kernel:
         offsets, stride = pointer(scratch, np.int64), 2 * (dim + LANES)
         words = head_words(dim, is_int8)
         keys, sizes = advance(cache, head * words), (page_words, words)
-        segment = (keys, offsets, dim), (advance(keys, words // 2 - PAGE), offsets, dim)
+        segment = (keys, offsets, dim), (advance(keys, words // 2 - PAGE), offsets, dim, (dim, 1))
         states = state, first_key, last_key, table = query_states(scratch, dim, rows)
         bias = bias_stride > 0, advance(position_bias, head * bias_stride)
         qkv_stride = (kv_heads * (group + 2) * head_dim + PANEL - 1) // PANEL * PANEL

@@ -77,15 +77,16 @@ def _qk_matmul(add: Any, sums: Any, x: I32, stride: int, j: int, segment: Any, f
 @inlined
 def _pv_matmul(add: Any, sums: Any, x: I32, pages: int, d: int, segment: Any, fetch: bool) -> Any:
     """sums += x @ V, for weights `x`, `pages` pages and the value dimensions from `d` on."""
-    values, offsets, dim = segment[1]
+    values, offsets, _, (row_stride, dim_stride) = segment[1]
     for j in range(pages):
-        current = advance(values, offsets[j] + d)
+        current = advance(values, offsets[j] + d * dim_stride)
         ahead = advance(values, offsets[SEGMENT_PAGES + j] + d * _TOKEN_PAIRS)
         for pair in range(0, _TOKEN_PAIRS, RUN_WORDS):
             for line in range(RUN_WORDS * TILE_VECTORS if fetch else 0):  # in memory order
                 prefetch(ahead, (pair * TILE_VECTORS + line) * LANES)
             weights = advance(x, j * _TOKEN_PAIRS + pair)
-            sums = add(sums, weights, SEGMENT // 2, advance(current, pair * dim), dim, LANES)
+            rows = advance(current, pair * row_stride)
+            sums = add(sums, weights, SEGMENT // 2, rows, row_stride, LANES)
     return sums
 
 

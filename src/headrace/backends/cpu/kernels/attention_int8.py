@@ -186,15 +186,15 @@ def _qk_matmul(sums: Any, x: I32, stride: int, j: int, segment: Any, fetch: bool
 @inlined
 def _pv_matmul(sums: Any, x: I32, pages: int, d: int, segment: Any, fetch: bool) -> Any:
     """sums += x @ V, for weights `x`, `pages` pages and the value dimensions from `d` on."""
-    values, offsets, dim = segment[1]
+    values, offsets, _, (row_stride, dim_stride) = segment[1]
     for j in range(SEGMENT_PAGES if fetch else 0):  # in memory order
         for line in range(TOKEN_WORDS * TILE_VECTORS):
             prefetch(values, offsets[SEGMENT_PAGES + j] + d * TOKEN_WORDS + line * LANES)
     for j in range(pages):
         for word in range(0, TOKEN_WORDS, _RUN_WORDS):
             weights = advance(x, (j * TOKEN_WORDS + word) * _ROW_WORDS)
-            current = advance(values, offsets[j] + d + word * dim)
-            sums = _add_values(sums, weights, SEGMENT // 2, current, dim, LANES)
+            current = advance(values, offsets[j] + d * dim_stride + word * row_stride)
+            sums = _add_values(sums, weights, SEGMENT // 2, current, row_stride, LANES)
     return sums
 
 

@@ -9,7 +9,8 @@ Each query (one head of one token) has this state, in 4-byte words:
 
 A `segment` argument is (keys, values), and each of those is (address, offsets of the segment's
 pages from it, padded size). The offsets of the pages to prefetch follow those, and a run's
-first tile prefetches them: `fetch` is then set.
+first tile prefetches them: `fetch` is then set. The values also have two strides: between a page's
+rows of words, and for each dimension before a tile's first.
 """
 
 from typing import Any

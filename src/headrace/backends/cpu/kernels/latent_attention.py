@@ -2,8 +2,9 @@
 
 A token's key is its latent and then its rotated part, and its value is the latent again. So a page
 holds only keys, laid out as in `rope_and_cache.py`, and one scale for each token. Attention
-transposes a segment's latents into the layout of values, in the thread's scratch. At 8 bits the
-latent is cached rotated, so the result is rotated back, and the scale is also held as a value's.
+transposes a segment's latents into values, in the thread's scratch and in the order that tiles read
+them. At 8 bits the latent is cached rotated, so the result is rotated back, and the scale is also
+held as a value's.
 
 The matmuls on either side give each head a matrix of its own, as if it were an expert. Their rows
 are "by head": with `count` rows in the step, head h of row m is at h * count + m.
@@ -23,19 +24,25 @@ from numba.extending import intrinsic
 from headrace.backends.backend import PAGE, SEGMENT
 from headrace.backends.cpu.kernels import attention_int8, attention_int16, attention_state
 from headrace.backends.cpu.kernels.attention import find_run
-from headrace.backends.cpu.kernels.attention_state import KV_SCALES, SEGMENT_PAGES, query_states
+from headrace.backends.cpu.kernels.attention_state import (
+    KV_SCALES,
+    SEGMENT_PAGES,
+    TILE_VECTORS,
+    query_states,
+)
 from headrace.backends.cpu.kernels.hadamard import rotation_size, unrotate
 from headrace.backends.cpu.kernels.panels import BYTES, PANEL, constant
 from headrace.backends.cpu.kernels.quantize import quantize_int16
 from headrace.backends.cpu.kernels.rope_and_cache import load_head, norm_and_rope, store_key
 from headrace.backends.cpu.runtime import simd
 from headrace.backends.cpu.runtime.kernel import F32, I32, I64, Kernel, inlined
-from headrace.backends.cpu.runtime.machine import advance, pointer, prefetch
+from headrace.backends.cpu.runtime.machine import advance, pointer, prefetch, prefetch_l2
 from headrace.backends.cpu.runtime.simd import LANES, load, reduce_sum, splat, store, where
 from headrace.backends.cpu.runtime.tape import ROWS_PER_ITEM
 
 BLOCK_ROWS = 256  # the most rows in one block of a matmul by head
-_PASS_QUERIES = 128  # that attend together; their states, 5 KB each, then stay in L2
+_PASS_QUERIES = 160  # that attend together; their states, 5 KB each, then stay in L2
+_TILE_DIMS = TILE_VECTORS * LANES
 
 
 @inlined
@@ -222,12 +229,12 @@ def _load_segment(
     table: I32, start: int, last: int, segment: Any, is_int8: bool, scratch: F32
 ) -> None:
     """As in `attention.py`, and also fill in the segment's values."""
-    (cache, offsets, dim), (values, value_offsets, value_dim) = segment
+    (cache, offsets, dim), (values, value_offsets, value_dim, (_, dim_stride)) = segment
     per_word = 4 if is_int8 else 2
     scales = pointer(advance(cache, dim // per_word * PAGE), np.float32)
     for j in range(2 * SEGMENT_PAGES):
         offsets[j] = table[min(start // PAGE + j, last // PAGE)] * page_words(dim, is_int8)
-        value_offsets[j] = j % SEGMENT_PAGES * PAGE // per_word * value_dim
+        value_offsets[j] = j % SEGMENT_PAGES * PAGE // per_word * _TILE_DIMS
     for j in range(SEGMENT_PAGES):
         tokens = min(max(last + 1 - start - j * PAGE, 0), PAGE)
         for side in range(2):
@@ -237,10 +244,12 @@ def _load_segment(
             store(scratch, KV_SCALES + side * SEGMENT + j * PAGE, found)
         for d in range(0, value_dim if tokens else 0, LANES):
             keys = advance(cache, offsets[j] + d // per_word * PAGE)
+            within = d % _TILE_DIMS
+            target = advance(values, value_offsets[j] + (d - within) * dim_stride + within)
             if is_int8:
-                _transpose_bytes(keys, advance(values, value_offsets[j] + d), value_dim)
+                _transpose_bytes(keys, target, _TILE_DIMS)
             else:
-                _transpose(keys, advance(values, value_offsets[j] + d), value_dim)
+                _transpose(keys, target, _TILE_DIMS)
 
 
 @memoized
@@ -279,24 +288,34 @@ def attend_latents_kernel(is_int8: bool) -> Kernel:
         dim, value_dim = _padded(latent_dim + rope_dim), _padded(latent_dim)
         scratch = pointer(advance(values, SEGMENT // 2 * value_dim), np.float32)
         offsets, stride = pointer(scratch, np.int64), 2 * (dim + LANES)
-        segment = (cache, offsets, dim), (values, advance(offsets, 2 * SEGMENT_PAGES), value_dim)
+        value_offsets = advance(offsets, 2 * SEGMENT_PAGES)
+        value_strides = _TILE_DIMS, SEGMENT // (4 if is_int8 else 2)
+        segment = (cache, offsets, dim), (values, value_offsets, value_dim, value_strides)
+        query_stride = _padded(heads * head_dim)
+        rotated = advance(queries, head_dim - rope_dim)
         query_factors = advance(factors, dim + PANEL)
         out_factors = advance(query_factors, dim + PANEL)
         no_bias = (False, scratch)
         pass_tokens = max(_PASS_QUERIES // group_size // 2 * 2, 1)
         for first in range(jobs[job], jobs[job + 1], pass_tokens):
-            rows, latest = min(pass_tokens, jobs[job + 1] - first) * group, 0
+            tokens = min(pass_tokens, jobs[job + 1] - first)
+            rows, latest = tokens * group, 0
             states = state, first_key, last_key, table = query_states(scratch, dim, rows)
-            for r in range(rows):
-                token, head = first + r // group, first_head + r % group
+            for i in range(rows):  # head by head, which reads `by_head` in order
+                token, head = first + i % tokens, first_head + i // tokens
+                r = i % tokens * group + i // tokens
                 m, query = sources[token], advance(state, r * stride)
+                latent = advance(by_head, (head * count[0] + targets[token]) * value_dim)
+                own_rotated = advance(rotated, m * query_stride + head * head_dim)
+                for d in range(0, rope_dim, LANES):
+                    prefetch(own_rotated, head_dim + d)
+                for d in range(0, value_dim, LANES):
+                    prefetch_l2(latent, count[0] * value_dim + d)  # the next head's
                 first_key[r], last_key[r], table[r] = 0, last_visible[m], tables[m]
                 latest = max(latest, last_key[r])
                 _load_vector(
-                    advance(by_head, (head * count[0] + targets[token]) * value_dim),
-                    advance(
-                        queries, m * _padded(heads * head_dim) + (head + 1) * head_dim - rope_dim
-                    ),
+                    latent,
+                    own_rotated,
                     (latent_dim, rope_dim, dim),
                     query_factors,
                     -1.0,

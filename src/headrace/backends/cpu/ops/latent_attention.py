@@ -88,7 +88,7 @@ class LatentRecorder:
         blocks = self._record_blocks(heads, rows)
         self._matmul.multiply(unrotated, [*map(Linear, layer.keys)], absorbed, blocks)
         # The heads are shared out, so that one sequence's decode keeps the threads busy.
-        group = min(round_up(-(-heads // self._weights.pool.threads), 4), _MAX_GROUP)
+        group = min(round_up(-(-heads // self._weights.pool.threads), 2), _MAX_GROUP)
         tape.record(
             kernels.attend_latents_kernel(self._is_int8),
             Items(rows.job_count, times=-(-heads // group)),
