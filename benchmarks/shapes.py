@@ -8,6 +8,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 from benchmarks.gpu.quantized import MXFP4, quantized_dummies
 from headrace import LLM, SamplingParams
@@ -67,10 +68,29 @@ def seconds(llm, prompt_tokens, output_tokens):
     return times[1] - times[0], (times[-1] - times[1]) / max(output_tokens - 1, 1)
 
 
+def measure(llm, rounds):
+    """Yields the seconds of a decoded token and of a prefill, each with the limit just after it."""
+    from benchmarks.harness import roofline  # late, to stay out of the peak memory
+
+    bandwidth = roofline.bandwidth_meter()
+    for _ in range(rounds):
+        decode = seconds(llm, 64, OUTPUT_TOKENS)[1], bandwidth()
+        yield decode, (seconds(llm, PROMPT_TOKENS, 1)[0], roofline.matmul_ops_per_s())
+
+
+def summary(rounds, tokens, work, unit):
+    """The medians of the rate and of its share of the limit, then each round's share."""
+    shares = [work / took_s / limit for took_s, limit in rounds]
+    took_s, limit = map(median, zip(*rounds, strict=True))
+    each = ", ".join(f"{share:.0%}" for share in shares)
+    return f"{tokens / took_s:.1f} tok/s, {median(shares):.0%} of {limit / 1e9:.0f} {unit} ({each})"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=SHAPES)
-    kind = parser.parse_args().kind
+    parser.add_argument("--rounds", type=int, default=5)
+    kind = (options := parser.parse_args()).kind
     form = MXFP4 if kind.endswith("mxfp4") else None
     with tempfile.TemporaryDirectory() as folder, quantized_dummies(form, within=".experts."):
         Path(folder, "config.json").write_text(json.dumps(SHAPES[kind]))
@@ -80,10 +100,7 @@ def main():
         with LLM(folder, **arguments) as llm:
             load_s = time.perf_counter() - started
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            _, token_s = seconds(llm, 64, OUTPUT_TOKENS)
-            prefill_s, _ = seconds(llm, PROMPT_TOKENS, 1)
-
-    from benchmarks.harness import roofline  # late, to stay out of the peak memory
+            rounds = [*measure(llm, options.rounds)]
 
     size, active = 2 * decoder.parameters, active_parameters(decoder)
     step_bytes = 2 * (active + decoder.head.size)
@@ -93,12 +110,10 @@ def main():
     # Of the last block that caches, a prompt needs only the keys and values.
     *whole, last = decoder.prompt_blocks
     used = active_parameters(replace(decoder, blocks=tuple(whole))) + last.mixer.inputs.weight.size
-    read, rate = step_bytes / token_s, 2 * used * PROMPT_TOKENS / prefill_s
-    bandwidth, peak_rate = roofline.bandwidth_meter()(), roofline.matmul_ops_per_s()
+    decodes, prefills = zip(*rounds, strict=True)
     print(f"load: {load_s:.1f} s, peak {peak / 1e9:.2f} GB for {size / 1e9:.2f} GB of weights")
-    print(f"decode: {1 / token_s:.1f} tok/s, {read / bandwidth:.0%} of {bandwidth / 1e9:.0f} GB/s")
-    share = f"{rate / peak_rate:.0%} of {peak_rate / 1e9:.0f} GOP/s"
-    print(f"prefill: {PROMPT_TOKENS / prefill_s:.0f} tok/s, {share}")
+    print("decode:", summary(decodes, 1, step_bytes, "GB/s"))
+    print("prefill:", summary(prefills, PROMPT_TOKENS, 2 * used * PROMPT_TOKENS, "GOP/s"))
 
 
 if __name__ == "__main__":
