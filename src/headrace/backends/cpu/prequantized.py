@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu.kernels.panels import PANEL
+from headrace.backends.cpu.kernels.strips.dot import PAIRS_STRIPS
 from headrace.backends.cpu.kernels.strips.layout import BAND, STRIP, Layout, layout_of
 from headrace.backends.cpu.kernels.strips.per_format import multiply_kernel, pack_kernel
 from headrace.backends.cpu.runtime.memory import Arena, round_up
@@ -32,8 +34,10 @@ class StripMatrix:
     """A packed weight matrix, or one for each expert. Strips are in the order of `row_order`."""
 
     packed: NDArray[np.uint8]
-    terms: NDArray[np.int64]  # [term][address of its `multiply_kernel`, address of its strip]
-    starts: NDArray[np.int64]  # the first term of each strip of outputs, and then their number
+    # A term is one call of a `multiply_kernel`. It lists that kernel's address, its strip's, the
+    # distance to a second strip if it takes two, and its first output in the panel.
+    terms: NDArray[np.int64]
+    starts: NDArray[np.int64]  # the first term of each panel, and then their number
     checksum: bytes
 
 
@@ -96,15 +100,28 @@ class Segments:
         return packed, np.frombuffer(checksum, np.uint8)
 
     def matrix(self, packed: NDArray[np.uint8], checksum: NDArray[np.uint8]) -> StripMatrix:
-        terms = []
+        outputs, keys, addresses = self._strips_by_output(packed)
+        # A panel's two halves are one term if their formats agree.
+        pairs = (outputs[:-1] % 2 == 0) & (np.diff(outputs) == 1) & (np.diff(keys) == 0)
+        pairs = np.append(pairs & PAIRS_STRIPS, False)
+        gaps, kept = np.diff(addresses, append=0) * pairs, ~np.roll(pairs, 1)
+        kernels = np.zeros_like(addresses)
+        for layout, is_pair in product({each.layout for each in self._segments}, (False, True)):
+            if (uses := kept & (keys == layout.key) & (pairs == is_pair)).any():
+                kernels[uses] = multiply_kernel(layout, 1 + is_pair).address
+        terms = np.stack([kernels, addresses, gaps, outputs % 2 * STRIP], 1)[kept]
+        starts = np.searchsorted(outputs[kept], np.arange(0, self._output_strips + 1, 2))
+        return StripMatrix(packed, terms, starts, checksum.tobytes())
+
+    def _strips_by_output(self, packed: NDArray[np.uint8]) -> NDArray[np.int64]:
+        """For each strip: the strip of outputs that it adds to, its layout's key, its address."""
+        parts = []
         for segment, stored in self._places(packed):
             addresses = stored.ctypes.data + segment.strip_bytes * np.arange(len(stored))
-            kernels = np.full(len(stored), multiply_kernel(segment.layout).address)
-            terms.append(np.stack([np.r_[segment.outputs], kernels, addresses], 1))
-        table = np.concatenate(terms)
-        table = table[np.argsort(table[:, 0], kind="stable")]
-        starts = np.searchsorted(table[:, 0], np.arange(self._output_strips + 1))
-        return StripMatrix(packed, np.ascontiguousarray(table[:, 1:]), starts, checksum.tobytes())
+            keys = np.full(len(stored), segment.layout.key)
+            parts.append(np.stack([np.r_[segment.outputs], keys, addresses]))
+        table = np.concatenate(parts, axis=1)
+        return table[:, np.argsort(table[0], kind="stable")]
 
     def _places(self, packed: NDArray[np.uint8]) -> Iterator[tuple[_Segment, NDArray[np.uint8]]]:
         """Each segment, with its [strip][byte] of `packed`."""

@@ -1,14 +1,14 @@
-"""The inner loop: one band of a strip times the same band of some activation rows.
+"""The inner loop: one band of one or two strips times the same band of some activation rows.
 
 A run is the columns of a band that share a weight scale: all 32, or 16. For each run, in float32,
 
     sum += dot(values, codes) * (scale * x_scale);  sum += offset * x_sum
 
-One row decodes the strip as it goes. Several rows share a band that was unpacked beforehand, into
-its digits and then each run's scale and offset. `runtime/simd.py` explains how IR is emitted.
+A few rows decode the strips as they go. Many share a band that was unpacked beforehand, into its
+digits and then each run's scale and offset. `runtime/simd.py` explains how IR is emitted.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -17,6 +17,7 @@ from numba.extending import intrinsic
 
 from headrace.backends.cpu.kernels.panels import (
     INT16S,
+    PANEL,
     constant,
     dot_int8_pairs,
     dot_int8_vnni,
@@ -37,6 +38,8 @@ from headrace.backends.cpu.runtime import simd
 from headrace.backends.cpu.runtime.simd import F32V, I32, I32V, I64, LANES
 
 _INT16_ROOM = 32767 // (2 * 127)  # the most that an int16 can sum of (pairs of codes) * values
+# Two strips share each load of an activation, which is what limits one. That takes 32 registers.
+PAIRS_STRIPS = simd.AVX512 and simd.VNNI
 
 
 def digit_count(layout: Layout) -> int:
@@ -113,81 +116,99 @@ def _in_order(b: Any, v: Any) -> Any:
     return simd.join(b, *(pin(simd.pick(b, v, range(at, at + half))) for at in (0, half)))
 
 
+_Strips = Sequence[_Decoder | _Unpacked]
+
+
 def _integer_dots(
-    b: Any, layout: Layout, digits: Callable[[int], list[Any]], rows: list[Any], quads: range
-) -> list[Any]:
-    """Each row's dot product with these quads, in int32."""
+    b: Any, layout: Layout, strips: _Strips, rows: list[Any], quads: range
+) -> list[list[Any]]:
+    """[row][strip]: the dot product over these quads, in int32."""
 
     def codes(row: Any, quad: int) -> Any:
         return simd.broadcast(b, b.load(simd.address(b, row, I64(4 * quad), I32)))
 
-    dots = [constant(I32V, 0) for _ in rows]
+    dots = [[constant(I32V, 0)] * len(strips) for _ in rows]
     if simd.VNNI:
         for quad in quads:
-            [values] = digits(quad)
-            for r, row in enumerate(rows):
-                dots[r] = _in_order(b, dot_int8_vnni(b, values, codes(row, quad), dots[r]))
+            values = [strip.digits(quad)[0] for strip in strips]
+            for row, sums in zip(rows, dots, strict=True):
+                x = codes(row, quad)
+                for s, value in enumerate(values):
+                    sums[s] = _in_order(b, dot_int8_vnni(b, value, x, sums[s]))
         return dots
-    count = digit_count(layout)
+    [strip], count = strips, digit_count(layout)
     batch = _INT16_ROOM // (max(*layout.values, 1) if count == 1 else 15)
     for first in range(0, len(quads), batch):
         pairs = [[constant(INT16S, 0)] * count for _ in rows]
         for quad in quads[first : first + batch]:
-            values = digits(quad)
+            values = strip.digits(quad)
             for row, sums in zip(rows, pairs, strict=True):
                 x = codes(row, quad)
                 for i in range(count):
                     sums[i] = _in_order(b, b.add(sums[i], dot_int8_pairs(b, values[i], x)))
-        for r, sums in enumerate(pairs):
+        for dot, sums in zip(dots, pairs, strict=True):
             for i in range(count):
-                dots[r] = _in_order(b, _widen(b, sums[i], 16**i, dots[r]))
+                dot[0] = _in_order(b, _widen(b, sums[i], 16**i, dot[0]))
     return dots
 
 
-def _add_band(
-    b: Any, layout: Layout, weights: _Decoder | _Unpacked, x: Any, count: int, sums: Any
-) -> None:
-    """sums[r] += the band of row r times `weights`, for `count` rows from the band at `x` on."""
+def _add_band(b: Any, layout: Layout, strips: _Strips, x: Any, count: int, sums: Any) -> None:
+    """sums[r][strip] += row r's band times the strip's, for `count` rows from the one at `x` on."""
     rows, quads = [b.gep(x, [I64(r * ROW_BYTES)]) for r in range(count)], QUADS // layout.runs
 
     def row_float(row: Any, index: int) -> Any:
         return simd.broadcast(b, b.load(simd.address(b, row, I64(BAND + 4 * index), F32V.element)))
 
     for run in range(layout.runs):
-        dots = _integer_dots(b, layout, weights.digits, rows, range(run * quads, (run + 1) * quads))
-        scale, offset = weights.scale_and_offset(run)
-        for r, (row, dot) in enumerate(zip(rows, dots, strict=True)):
-            at = simd.address(b, sums, I64(r * LANES), F32V)
-            factor = b.fmul(scale, row_float(row, SCALE))
-            total = b.load(at, align=VECTOR_BYTES)
-            total = simd.multiply_add(b, b.sitofp(dot, F32V), factor, total)
+        dots = _integer_dots(b, layout, strips, rows, range(run * quads, (run + 1) * quads))
+        factors = [strip.scale_and_offset(run) for strip in strips]
+        for r, row in enumerate(rows):
+            x_scale = row_float(row, SCALE)
             x_sum = row_float(row, SUM if layout.runs == 1 else HALF_SUMS + run)
-            b.store(simd.multiply_add(b, offset, x_sum, total), at, align=VECTOR_BYTES)
+            for s, (dot, (scale, offset)) in enumerate(zip(dots[r], factors, strict=True)):
+                at = simd.address(b, sums, I64(r * PANEL + s * LANES), F32V)
+                total = b.load(at, align=VECTOR_BYTES)
+                total = simd.multiply_add(b, b.sitofp(dot, F32V), b.fmul(scale, x_scale), total)
+                b.store(simd.multiply_add(b, offset, x_sum, total), at, align=VECTOR_BYTES)
 
 
-# Each intrinsic takes its layout's `key`, which must be a compile-time constant.
+def _addresses(b: Any, first: Any, gap: Any, count: int) -> list[Any]:
+    return [b.gep(first, [b.mul(gap, I64(s))]) for s in range(count)]
+
+
+# Each intrinsic takes its layout's `key`. That and the numbers of `rows` and `strips` must be
+# compile-time constants.
 
 
 @intrinsic(prefer_literal=True)
-def add_packed(_: Any, key: Any, strip: Any, band: Any, x: Any, sums: Any) -> Any:
-    """Add to 16 `sums` the product of a strip's band and the activation band at `x`."""
+def add_packed(
+    _: Any, key: Any, rows: Any, strips: Any, first: Any, gap: Any, band: Any, x: Any, sums: Any
+) -> Any:
+    """Add to `sums` [row][PANEL] the product of the strips' band and the activation band at `x`.
+
+    The strips start at `first`, and are `gap` bytes apart.
+    """
     layout = LAYOUTS[key.literal_value]
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
-        _add_band(b, layout, _Decoder(b, layout, a[1], a[2]), a[3], 1, a[4])
+        starts = _addresses(b, a[3], a[4], strips.literal_value)
+        decoders = [_Decoder(b, layout, start, a[5]) for start in starts]
+        _add_band(b, layout, decoders, a[6], rows.literal_value, a[7])
 
-    return types.void(key, strip, types.int64, x, sums), emit
+    return types.void(key, rows, strips, first, types.int64, types.int64, x, sums), emit
 
 
 @intrinsic(prefer_literal=True)
-def add_unpacked(_: Any, key: Any, rows: Any, unpacked: Any, x: Any, sums: Any) -> Any:
-    """`add_packed` for an unpacked band, and a constant number of rows."""
+def add_unpacked(_: Any, key: Any, rows: Any, strips: Any, unpacked: Any, x: Any, sums: Any) -> Any:
+    """`add_packed` for a band of each strip that lie unpacked, one after the other."""
     layout = LAYOUTS[key.literal_value]
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
-        _add_band(b, layout, _Unpacked(b, layout, a[2]), a[3], rows.literal_value, a[4])
+        starts = _addresses(b, a[3], I64(unpacked_bytes(layout)), strips.literal_value)
+        bands = [_Unpacked(b, layout, start) for start in starts]
+        _add_band(b, layout, bands, a[4], rows.literal_value, a[5])
 
-    return types.void(key, rows, unpacked, x, sums), emit
+    return types.void(key, rows, strips, unpacked, x, sums), emit
 
 
 @intrinsic(prefer_literal=True)

@@ -13,7 +13,7 @@ from headrace.backends.cpu.runtime.simd import load, splat, store
 
 
 def scratch_bytes(block_rows: int) -> int:
-    return UNPACKED_BYTES + 4 * PANEL * block_rows
+    return UNPACKED_BYTES + 4 * PANEL * (block_rows + 1)
 
 
 @Kernel
@@ -51,16 +51,16 @@ def matmul_strips(
     for p in range(group * item_panels, min(panels, (group + 1) * item_panels)):
         n = expert * panels + p
         y = advance(out, first * stride + p * (STRIP if gated else PANEL))
-        for m in range(2 * rows):
-            store(sums, m * STRIP, splat(0))
-        for half in range(2):
-            arguments = (*inputs, listed, rows, unpacked, advance(sums, half * rows * STRIP))
-            for term in range(starts[2 * n + half], starts[2 * n + half + 1]):
-                call_with(terms[2 * term], (terms[2 * term + 1], *arguments))
+        for k in range(0, (rows + 1) * PANEL, STRIP):
+            store(sums, k, splat(0))
+        for index in range(starts[n], starts[n + 1]):
+            term = advance(terms, 4 * index)
+            arguments = (term[1], term[2], *inputs, listed, rows, unpacked, advance(sums, term[3]))
+            call_with(term[0], arguments)
         low_bias, high_bias = load(bias, n * PANEL), load(bias, n * PANEL + STRIP)
         for m in range(rows):
             prefetch_write(y, min(m + 8, rows - 1) * stride)
             prefetch_write(y, min(m + 8, rows - 1) * stride + (0 if gated else STRIP))
-            low, high = load(sums, m * STRIP), load(sums, (rows + m) * STRIP)
+            low, high = load(sums, m * PANEL), load(sums, m * PANEL + STRIP)
             row = advance(y, m * stride)
             epilogue(low + low_bias, high + high_bias, activation, gated, accumulate, row)

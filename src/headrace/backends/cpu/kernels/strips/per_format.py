@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 
+from headrace.backends.cpu.kernels.panels import PANEL
 from headrace.backends.cpu.kernels.strips import dot
 from headrace.backends.cpu.kernels.strips.activations import (
     BAND_BYTES,
@@ -15,12 +16,18 @@ from headrace.backends.cpu.kernels.strips.activations import (
 )
 from headrace.backends.cpu.kernels.strips.dot import add_packed, add_unpacked, pack_band, unpack
 from headrace.backends.cpu.kernels.strips.layout import BAND, QUADS, STRIP, VECTOR_BYTES, Layout
-from headrace.backends.cpu.runtime.kernel import F32, I32, I64, U8, Kernel
+from headrace.backends.cpu.runtime.kernel import F32, I32, I64, U8, Kernel, inlined
 from headrace.backends.cpu.runtime.machine import advance, pointer, prefetch, prefetch_l2
 from headrace.backends.cpu.runtime.tape import ROWS_PER_ITEM
 
-UNPACKED_BYTES = CHUNK_BANDS * VECTOR_BYTES * (2 * QUADS + 4)  # the most that a chunk takes
+UNPACKED_BYTES = CHUNK_BANDS * VECTOR_BYTES * 2 * (QUADS + 4)  # the most that a chunk takes
 _PREFETCH_BYTES = 4096  # how far ahead a strip is prefetched
+
+
+@inlined
+def _prefetch_bytes(start: U8, count: int) -> None:
+    for line in range(0, count, 64):
+        prefetch(start, line)
 
 
 @cache
@@ -38,13 +45,15 @@ def pack_kernel(layout: Layout) -> Kernel:
 
 
 @cache
-def multiply_kernel(layout: Layout) -> Kernel:
+def multiply_kernel(layout: Layout, strips: int) -> Kernel:
+    """The kernel that multiplies by one strip, or by two at once."""
     key, tile, unpacked_bytes = layout.key, dot.tile_rows(layout), dot.unpacked_bytes(layout)
     packed_bytes = -(-layout.unit_bytes * BAND // layout.unit_columns)  # for each band
     half_tile = tile // 2
 
-    def multiply_strip(
+    def multiply_strips(
         strip: U8,
+        gap: int,
         bands: int,
         x: U8,
         chunk_bytes: int,
@@ -53,50 +62,51 @@ def multiply_kernel(layout: Layout) -> Kernel:
         unpacked: U8,
         sums: F32,
     ) -> None:
-        """sums[row][STRIP] += the rows that start at `x` and `residuals`, times one strip.
+        """sums[row][PANEL] += the rows that start at `x` and `residuals`, times the strips.
 
-        `unpacked` is UNPACKED_BYTES of scratch.
+        A second strip is `gap` bytes after the first. `unpacked` is UNPACKED_BYTES of scratch. One
+        row past the last may be computed too.
         """
         for first in range(0, bands, CHUNK_BANDS):
             count, chunk = min(CHUNK_BANDS, bands - first), band_at(x, first, chunk_bytes)
             ahead = advance(strip, first * packed_bytes + _PREFETCH_BYTES)
-            for i in range(count):
-                for line in range(0, packed_bytes, 64):
-                    prefetch(ahead, line)
-                ahead = advance(ahead, packed_bytes)
-                if rows == 1:
-                    add_packed(key, strip, first + i, advance(chunk, i * BAND_BYTES), sums)
-                else:
-                    unpack(key, strip, first + i, advance(unpacked, i * unpacked_bytes))
+            for i in range(count if rows >= tile else 0):
+                for s in range(strips):
+                    _prefetch_bytes(advance(ahead, s * gap + i * packed_bytes), packed_bytes)
+                    target = advance(unpacked, (i * strips + s) * unpacked_bytes)
+                    unpack(key, advance(strip, s * gap), first + i, target)
             m = 0
             while m + tile <= rows:
-                row, out = advance(chunk, m * ROW_BYTES), advance(sums, m * STRIP)
+                row, out = advance(chunk, m * ROW_BYTES), advance(sums, m * PANEL)
                 for i in range(count):
                     # Spread over the arithmetic, so that the next chunk's prefetches do not stall.
-                    prefetch_l2(ahead, min(m // tile * CHUNK_BANDS + i, packed_bytes // 8) * 64)
-                    weights = advance(unpacked, i * unpacked_bytes)
-                    add_unpacked(key, tile, weights, advance(row, i * BAND_BYTES), out)
+                    line = min(m // tile * CHUNK_BANDS + i, packed_bytes // 8)
+                    for s in range(strips):
+                        prefetch_l2(ahead, s * gap + CHUNK_BANDS * packed_bytes + line * 64)
+                    weights = advance(unpacked, i * strips * unpacked_bytes)
+                    add_unpacked(key, tile, strips, weights, advance(row, i * BAND_BYTES), out)
                 m += tile
-            # An expert often gets fewer rows than a tile has. One at a time, they are slow.
-            if half_tile > 1 and m + half_tile <= rows:
-                row, out = advance(chunk, m * ROW_BYTES), advance(sums, m * STRIP)
+            while m < rows:
+                row, out = advance(chunk, m * ROW_BYTES), advance(sums, m * PANEL)
+                height = min(half_tile, rows - m)
                 for i in range(count):
-                    weights = advance(unpacked, i * unpacked_bytes)
-                    add_unpacked(key, half_tile, weights, advance(row, i * BAND_BYTES), out)
-                m += half_tile
-            while rows > 1 and m < rows:
-                row, out = advance(chunk, m * ROW_BYTES), advance(sums, m * STRIP)
-                for i in range(count):
-                    weights = advance(unpacked, i * unpacked_bytes)
-                    add_unpacked(key, 1, weights, advance(row, i * BAND_BYTES), out)
-                m += 1
+                    for s in range(0 if m else strips):
+                        _prefetch_bytes(advance(ahead, s * gap + i * packed_bytes), packed_bytes)
+                    band = advance(row, i * BAND_BYTES)
+                    if half_tile > 2 and height > 2:
+                        add_packed(key, half_tile, strips, strip, gap, first + i, band, out)
+                    elif half_tile > 1 and height > 1:
+                        add_packed(key, 2, strips, strip, gap, first + i, band, out)
+                    else:
+                        add_packed(key, 1, strips, strip, gap, first + i, band, out)
+                m += height
         for m in range(rows):
             row, listed = advance(x, m * ROW_BYTES), advance(residuals, m * RESIDUAL_WORDS)
             for i in range(listed[0]):
-                residual = residual_at(row, i, bands, chunk_bytes)
-                add_packed(key, strip, listed[1 + i], residual, advance(sums, m * STRIP))
+                residual, out = residual_at(row, i, bands, chunk_bytes), advance(sums, m * PANEL)
+                add_packed(key, 1, strips, strip, gap, listed[1 + i], residual, out)
 
-    return Kernel(multiply_strip, variant=key)
+    return Kernel(multiply_strips, variant=2 * key + strips)
 
 
 @cache
