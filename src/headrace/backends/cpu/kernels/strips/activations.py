@@ -29,10 +29,10 @@ from headrace.backends.cpu.runtime.simd import (
 )
 from headrace.backends.cpu.runtime.tape import ROWS_PER_ITEM
 
-# A band is 32 int8s, then four floats: the scale, and the sums of all, the first 16 and the last 16
-# of its values.
+# A band is 32 int8s, then two floats: the scale and the sum of its values. Then come two int32s:
+# minus the sum of all the int8s, and of the first 16.
 BAND_BYTES = BAND + 16
-SCALE, SUM, HALF_SUMS = range(3)
+SCALE, SUM, MINUS_CODES, MINUS_HALF_CODES = range(4)
 CHUNK_BANDS = 8
 ROW_BYTES = CHUNK_BANDS * BAND_BYTES  # in one chunk
 # For each row, `residuals` holds their number and then the band that each belongs to.
@@ -58,7 +58,7 @@ def residual_at(row: U8, index: int, bands: int, chunk_bytes: int) -> Any:
 
 @inlined
 def _quantize_band(values: F32, out: U8) -> Any:
-    """Returns the scale, and leaves in `values` what rounding lost. NaN reaches the sums."""
+    """Returns the scale, and leaves in `values` what rounding lost. NaN reaches the scale."""
     low, high = load(values, 0), load(values, LANES)
     sizes = maximum(maximum(low, splat(0) - low), maximum(high, splat(0) - high))
     scale = reduce_max(sizes) * np.float32(1 / 127)
@@ -69,9 +69,10 @@ def _quantize_band(values: F32, out: U8) -> Any:
     store(values, 0, low - low_codes * splat(scale))
     store(values, LANES, high - high_codes * splat(scale))
     floats = pointer(advance(out, BAND), np.float32)
-    low_sum, high_sum = reduce_sum(low_codes), reduce_sum(high_codes)
-    floats[SCALE], floats[SUM] = scale, scale * (low_sum + high_sum)
-    floats[HALF_SUMS], floats[HALF_SUMS + 1] = scale * low_sum, scale * high_sum
+    integers = pointer(floats, np.int32)
+    half, whole = reduce_sum(low_codes), reduce_sum(low_codes + high_codes)
+    floats[SCALE], floats[SUM] = scale + whole * np.float32(0), scale * whole
+    integers[MINUS_CODES], integers[MINUS_HALF_CODES] = -whole, -half
     return scale
 
 

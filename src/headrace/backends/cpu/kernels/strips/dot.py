@@ -1,14 +1,17 @@
 """The inner loop: one band of one or two strips times the same band of some activation rows.
 
-A run is the columns of a band that share a weight scale: all 32, or 16. For each run, in float32,
+A run is the columns of a band that share a weight scale: all 32, or 16. Its dot product is an exact
+integer. Then, in float32,
 
-    sum += dot(values, codes) * (scale * x_scale);  sum += offset * x_sum
+    sum += x_scale * (the sum over runs of scale * dot(values - zero, codes))
+    sum += offset * x_sum, for each run, if the format has offsets
 
 A few rows decode the strips as they go. Many share a band that was unpacked beforehand, into its
 digits and then each run's scale and offset. `runtime/simd.py` explains how IR is emitted.
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
@@ -23,7 +26,13 @@ from headrace.backends.cpu.kernels.panels import (
     dot_int8_vnni,
     x86_intrinsic,
 )
-from headrace.backends.cpu.kernels.strips.activations import HALF_SUMS, ROW_BYTES, SCALE, SUM
+from headrace.backends.cpu.kernels.strips.activations import (
+    MINUS_CODES,
+    MINUS_HALF_CODES,
+    ROW_BYTES,
+    SCALE,
+    SUM,
+)
 from headrace.backends.cpu.kernels.strips.layout import (
     BAND,
     LAYOUTS,
@@ -119,15 +128,28 @@ def _in_order(b: Any, v: Any) -> Any:
 _Strips = Sequence[_Decoder | _Unpacked]
 
 
+def _field(b: Any, row: Any, index: int, kind: Any) -> Any:
+    """One of the four numbers after an activation band's codes, in every lane."""
+    return simd.broadcast(b, b.load(simd.address(b, row, I64(BAND + 4 * index), kind)))
+
+
+def _minus_codes(b: Any, layout: Layout, row: Any, run: int) -> Any:
+    """Minus the sum of an activation band's codes in this run."""
+    whole, half = (_field(b, row, index, I32) for index in (MINUS_CODES, MINUS_HALF_CODES))
+    return whole if layout.runs == 1 else b.sub(whole, half) if run else half
+
+
 def _integer_dots(
-    b: Any, layout: Layout, strips: _Strips, rows: list[Any], quads: range
+    b: Any, layout: Layout, strips: _Strips, rows: list[Any], run: int
 ) -> list[list[Any]]:
-    """[row][strip]: the dot product over these quads, in int32."""
+    """[row][strip]: the run's dot product, in int32."""
+    quads = range(run * QUADS // layout.runs, (run + 1) * QUADS // layout.runs)
 
     def codes(row: Any, quad: int) -> Any:
         return simd.broadcast(b, b.load(simd.address(b, row, I64(4 * quad), I32)))
 
-    dots = [[constant(I32V, 0)] * len(strips) for _ in rows]
+    zero = constant(I32V, layout.zero)
+    dots = [[b.mul(zero, _minus_codes(b, layout, row, run))] * len(strips) for row in rows]
     if simd.VNNI:
         for quad in quads:
             values = [strip.digits(quad)[0] for strip in strips]
@@ -154,22 +176,26 @@ def _integer_dots(
 
 def _add_band(b: Any, layout: Layout, strips: _Strips, x: Any, count: int, sums: Any) -> None:
     """sums[r][strip] += row r's band times the strip's, for `count` rows from the one at `x` on."""
-    rows, quads = [b.gep(x, [I64(r * ROW_BYTES)]) for r in range(count)], QUADS // layout.runs
-
-    def row_float(row: Any, index: int) -> Any:
-        return simd.broadcast(b, b.load(simd.address(b, row, I64(BAND + 4 * index), F32V.element)))
-
+    rows = [b.gep(x, [I64(r * ROW_BYTES)]) for r in range(count)]
+    products: dict[tuple[int, int], Any] = {}  # by row and strip, over the runs so far
     for run in range(layout.runs):
-        dots = _integer_dots(b, layout, strips, rows, range(run * quads, (run + 1) * quads))
+        dots = _integer_dots(b, layout, strips, rows, run)
         factors = [strip.scale_and_offset(run) for strip in strips]
-        for r, row in enumerate(rows):
-            x_scale = row_float(row, SCALE)
-            x_sum = row_float(row, SUM if layout.runs == 1 else HALF_SUMS + run)
-            for s, (dot, (scale, offset)) in enumerate(zip(dots[r], factors, strict=True)):
-                at = simd.address(b, sums, I64(r * PANEL + s * LANES), F32V)
-                total = b.load(at, align=VECTOR_BYTES)
-                total = simd.multiply_add(b, b.sitofp(dot, F32V), b.fmul(scale, x_scale), total)
-                b.store(simd.multiply_add(b, offset, x_sum, total), at, align=VECTOR_BYTES)
+        for (r, row), (s, (scale, offset)) in product(enumerate(rows), enumerate(factors)):
+            dot, x_scale = b.sitofp(dots[r][s], F32V), _field(b, row, SCALE, F32V.element)
+            products[r, s] = (
+                simd.multiply_add(b, dot, scale, products[r, s]) if run else b.fmul(dot, scale)
+            )
+            terms = [(products[r, s], x_scale)] * (run == layout.runs - 1)
+            if layout.format.has_base and layout.runs == 1:
+                terms.append((offset, _field(b, row, SUM, F32V.element)))
+            elif layout.format.has_base:
+                codes = b.sitofp(b.neg(_minus_codes(b, layout, row, run)), F32V)
+                terms.append((offset, b.fmul(codes, x_scale)))
+            at = simd.address(b, sums, I64(r * PANEL + s * LANES), F32V)
+            for term in terms:
+                total = simd.multiply_add(b, *term, b.load(at, align=VECTOR_BYTES))
+                b.store(total, at, align=VECTOR_BYTES)
 
 
 def _addresses(b: Any, first: Any, gap: Any, count: int) -> list[Any]:

@@ -40,7 +40,7 @@ _TRANSPOSE_STAGES = {
 
 
 class Layout:
-    """A format's strips. A weight is scale * value + offset, where `value` is never negative."""
+    """A format's strips. A weight is scale * (value - zero) + offset, and no value is negative."""
 
     def __init__(self, form: QuantFormat) -> None:
         self.format = form
@@ -173,11 +173,9 @@ class PackedBand:
         scale = self._floats("scale", block)
         if form.steps is not None:
             scale = b.fmul(scale, self._integers("step", group))
-        terms = [b.fmul(scale, constant(F32V, -self._layout.zero))] if self._layout.zero else []
-        if form.has_base:
-            base = b.fneg(self._floats("base", block))
-            terms.append(base if form.lows is None else b.fmul(base, self._integers("low", group)))
-        offset = b.fadd(*terms) if len(terms) > 1 else [*terms, constant(F32V, 0)][0]
+        offset = b.fneg(self._floats("base", block)) if form.has_base else constant(F32V, 0)
+        if form.has_base and form.lows is not None:
+            offset = b.fmul(offset, self._integers("low", group))
         if not form.has_row_scale:
             return scale, offset
         row_scale = simd.emit_load(b, types.float32, self._strip, I64(0))

@@ -112,6 +112,7 @@ def multiply_kernel(layout: Layout, strips: int) -> Kernel:
 @cache
 def embed_kernel(layout: Layout) -> Kernel:
     key, digits, run_columns = layout.key, dot.digit_count(layout), BAND // layout.runs
+    zero = layout.zero
 
     def embed_strips(
         item: int,
@@ -132,7 +133,7 @@ def embed_kernel(layout: Layout) -> Kernel:
                 unpack(key, strip, band, unpacked)
                 y = advance(out, m * stride + band * BAND)
                 for k in range(BAND):
-                    at, value = k // 4 * digits * VECTOR_BYTES + 4 * lane + k % 4, 0
+                    at, value = k // 4 * digits * VECTOR_BYTES + 4 * lane + k % 4, -zero
                     for digit in range(digits):
                         value += unpacked[at + digit * VECTOR_BYTES] << 4 * digit
                     scale = advance(factors, k // run_columns * 2 * STRIP + lane)
