@@ -69,7 +69,10 @@ def multiply_kernel(layout: Layout, strips: int) -> Kernel:
         """
         for first in range(0, bands, CHUNK_BANDS):
             count, chunk = min(CHUNK_BANDS, bands - first), band_at(x, first, chunk_bytes)
-            ahead = advance(strip, first * packed_bytes + _PREFETCH_BYTES)
+            distance = first * packed_bytes + _PREFETCH_BYTES
+            if 0 < gap <= distance:  # the strips are adjacent, so step over the other stream's
+                distance += distance // gap * gap
+            ahead = advance(strip, distance)
             for i in range(count if rows >= tile else 0):
                 for s in range(strips):
                     _prefetch_bytes(advance(ahead, s * gap + i * packed_bytes), packed_bytes)
