@@ -108,7 +108,7 @@ class Segments:
         kernels = np.zeros_like(addresses)
         for layout, is_pair in product({each.layout for each in self._segments}, (False, True)):
             if (uses := kept & (keys == layout.key) & (pairs == is_pair)).any():
-                kernels[uses] = multiply_kernel(layout, 1 + is_pair).address
+                kernels[uses] = multiply_kernel(layout, is_pair).address
         terms = np.stack([kernels, addresses, gaps, outputs % 2 * STRIP], 1)[kept]
         starts = np.searchsorted(outputs[kept], np.arange(0, self._output_strips + 1, 2))
         return StripMatrix(packed, terms, starts, checksum.tobytes())

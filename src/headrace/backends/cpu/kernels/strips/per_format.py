@@ -45,8 +45,10 @@ def pack_kernel(layout: Layout) -> Kernel:
 
 
 @cache
-def multiply_kernel(layout: Layout, strips: int) -> Kernel:
+def multiply_kernel(layout: Layout, is_pair: bool) -> Kernel:
     """The kernel that multiplies by one strip, or by two at once."""
+    assert dot.PAIRS_STRIPS or not is_pair
+    strips = 1 + is_pair
     key, tile, unpacked_bytes = layout.key, dot.tile_rows(layout), dot.unpacked_bytes(layout)
     packed_bytes = -(-layout.unit_bytes * BAND // layout.unit_columns)  # for each band
     half_tile = tile // 2
@@ -109,7 +111,7 @@ def multiply_kernel(layout: Layout, strips: int) -> Kernel:
                 residual, out = residual_at(row, i, bands, chunk_bytes), advance(sums, m * PANEL)
                 add_packed(key, 1, strips, strip, gap, listed[1 + i], residual, out)
 
-    return Kernel(multiply_strips, variant=2 * key + strips)
+    return Kernel(multiply_strips, variant=2 * key + is_pair)
 
 
 @cache
