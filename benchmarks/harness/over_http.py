@@ -26,17 +26,16 @@ def request_body(workload: Workload, request: workloads.Request) -> dict:
     return body
 
 
-def measure(url: str, model: str, workload: Workload, folder: Path) -> float:
-    """The workload's score. Exits unless the server did exactly the work that was asked."""
+def run_perf(url: str, bodies: list[dict], parallel: int, folder: Path, **options: object) -> dict:
+    """Sends each body once with `headrace perf`. Returns its result, which `folder` holds."""
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as dataset:
-        dataset.writelines(json.dumps(request_body(workload, r)) + "\n" for r in workload.requests)
+        dataset.writelines(json.dumps(body) + "\n" for body in bodies)
         dataset.flush()
-        options = {
-            "url": f"{url}/v1/{'chat/' if workload.is_chat else ''}completions",
-            "model": model,
+        options |= {
+            "url": url,
             "dataset_path": dataset.name,
-            "number": len(workload.requests),
-            "parallel": workload.concurrency,
+            "number": len(bodies),
+            "parallel": parallel,
             "total_timeout": 1800,
             "no_test_connection": True,
             "outputs_dir": folder.parent,
@@ -45,6 +44,14 @@ def measure(url: str, model: str, workload: Workload, folder: Path) -> float:
         }
         with contextlib.redirect_stdout(io.StringIO()):
             (result,) = run_perf_benchmark(options).values()
+    return result
+
+
+def measure(url: str, model: str, workload: Workload, folder: Path) -> float:
+    """The workload's score. Exits unless the server did exactly the work that was asked."""
+    url += f"/v1/{'chat/' if workload.is_chat else ''}completions"
+    bodies = [request_body(workload, request) for request in workload.requests]
+    result = run_perf(url, bodies, workload.concurrency, folder, model=model)
     with contextlib.closing(sqlite3.connect(result["folder"] / "benchmark_data.db")) as db:
         rows = db.execute(
             "SELECT error, prompt_tokens, completion_tokens, response FROM result "
