@@ -149,7 +149,7 @@ def test_the_cache_evicts_what_was_used_longest_ago():
     cache = EmbeddingCache(8)
     for key, size in ((b"a", 1), (b"b", 1), (b"too large", 3), (b"c", 1)):
         cache.get(b"a")
-        cache.put(key, np.zeros(size, np.float32))
+        cache.put(key, np.zeros(size, np.float32), 4 * size)
     assert [key for key in (b"a", b"b", b"c") if cache.get(key) is not None] == [b"a", b"c"]
 
 

@@ -44,7 +44,7 @@ class ImageEncoder:
         )
 
     def forget(self, key_prefix: bytes) -> None:
-        self._cache.forget(key_prefix)
+        self._cache.forget(lambda key: key.startswith(key_prefix))
 
     def work(self, sequence: Sequence, image: ImageSpan, seconds: float) -> bool:
         """Work on this image, or on one that is under way. Returns whether that is now done."""
@@ -60,7 +60,7 @@ class ImageEncoder:
                 self._job = job
                 return False
         embeddings = np.stack([self._backend.output(name) for name in self._tower.output_names])
-        self._cache.put(job.key, embeddings)
+        self._cache.put(job.key, embeddings, embeddings.nbytes)
         if job.sequence.images and job.sequence.slot is not None:
             job.sequence.images.held[job.image.start] = embeddings
         return True

@@ -2,7 +2,6 @@
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,6 +15,7 @@ from headrace.media.access import MediaAccess, Trust
 from headrace.media.limits import ImageError
 from headrace.media.parts import ImagePart
 from headrace.media.sources import decode_inline, naming, resolve
+from headrace.system.sized_cache import SizedCache
 
 if TYPE_CHECKING:
     from headrace.models.processors.base import ImageProcessor, ProcessedImage
@@ -37,25 +37,7 @@ class _Entry(NamedTuple):
         return _ENTRY_BYTES + sum(len(tile.pixels) for tile in self.processed.tiles)
 
 
-class ImageCache:
-    """The most recently used images. Agents send each screenshot again on every turn."""
-
-    def __init__(self, max_bytes: int = CACHE_BYTES) -> None:
-        self._entries = OrderedDict[_Key, _Entry]()
-        self._room, self._lock = max_bytes, threading.Lock()
-
-    def get(self, key: _Key) -> _Entry | None:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            return self._entries.get(key)
-
-    def add(self, key: _Key, entry: _Entry) -> None:
-        with self._lock:
-            if self._entries.setdefault(key, entry) is entry:
-                self._room -= entry.bytes
-            while self._room < 0:
-                self._room += self._entries.popitem(last=False)[1].bytes
+ImageCache = SizedCache[_Key, _Entry]  # agents send each screenshot again on every turn
 
 
 class OpenImage:
@@ -106,7 +88,7 @@ class OpenImage:
         key = self._key or (*self._key_start, _digest(str(pixels.size), pixels.tobytes()))
         if (entry := self._cache.get(key)) is None:
             entry = _Entry(self.size, self._processor.process(pixels, self.part.low_detail))
-            self._cache.add(key, entry)
+            self._cache.put(key, entry, entry.bytes)
         return entry
 
 
@@ -116,7 +98,7 @@ class ImageLoader:
     def __init__(self, processor: "ImageProcessor[Any]", settings: EngineSettings) -> None:
         self.processor = processor.with_options(settings.mm_processor_kwargs)
         self.token_bytes = 3 * processor.info.token_side**2  # of pixels
-        self._settings, self._cache = settings, ImageCache()
+        self._settings, self._cache = settings, ImageCache(CACHE_BYTES)
 
     def open(
         self,
