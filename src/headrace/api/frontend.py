@@ -17,6 +17,7 @@ from headrace.contract.settings import EngineSettings
 from headrace.text.parsers.reasoning import thinking_format
 from headrace.text.parsers.tool_formats import tool_format
 from headrace.text.tokenizer.tokenizer import Tokenizer
+from headrace.text.tokenizer.turn_cache import TurnCache
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -65,6 +66,10 @@ class Frontend:
                 param,
             )
         return self.tokenizer
+
+    @cached_property
+    def turn_cache(self) -> TurnCache:
+        return TurnCache(self.require_tokenizer(), self.info.max_model_len)
 
     def require_images(self, param: str = "prompt") -> "ImageLoader":
         if self.info.vision is None:

@@ -96,6 +96,7 @@ class PromptTokenizer:
     def _encoder(self, prompt: PromptInput) -> Callable[[str], list[int]]:
         special = self._options.get("add_special_tokens")
         return partial(
-            self._frontend.require_tokenizer().encode_quoted,
+            self._frontend.turn_cache.encode,
             add_special_tokens=prompt.messages is None if special is None else special,
+            scope=self.cache_scope(prompt),
         )

@@ -31,6 +31,7 @@ from headrace.lang.transcript import Transcript
 from headrace.lang.values import NUMBERS, PATTERNS, PEEK_TOKENS, check_truncated, complete_number
 from headrace.text.parsers.stops import stop_scanner
 from headrace.text.tokenizer.tokenizer import Tokenizer
+from headrace.text.tokenizer.turn_cache import TurnCache
 
 _THREADED_CHARS = 20_000  # tokenizing more would hold up every other program
 _TAIL_CHARS, _ANCHOR_TOKENS = 256, 8
@@ -52,6 +53,7 @@ class NativeBackend(Backend, ABC):
 
     def __init__(self, tokenizer: Tokenizer, layout: Layout, context_tokens: int) -> None:
         self._tokenizer, self.layout, self._context_tokens = tokenizer, layout, context_tokens
+        self._turn_cache = TurnCache(tokenizer, context_tokens)
 
     @abstractmethod
     async def _complete(
@@ -154,7 +156,7 @@ class NativeBackend(Backend, ABC):
 
     async def _encode(self, prompt: str, transcript: Transcript) -> list[int]:
         special = not (transcript.has_turns and self.layout.includes_bos)
-        encode = partial(self._tokenizer.encode_quoted, add_special_tokens=special)
+        encode = partial(self._turn_cache.encode, add_special_tokens=special)
         if len(prompt) < _THREADED_CHARS:
             return encode(prompt)
         return await asyncio.to_thread(encode_bounded, encode, prompt, self._context_tokens)

@@ -4,7 +4,7 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
@@ -16,6 +16,7 @@ from headrace.text.chat.template import ChatTemplate, compile_template
 from headrace.text.json_data import plain_data
 from headrace.text.tokenizer.detokenize import Pieces
 from headrace.text.tokenizer.framing import Frame
+from headrace.text.tokenizer.turn_markers import turn_marker_pattern
 
 if TYPE_CHECKING:
     from headrace.text.parsers.response_template import ResponseTemplate
@@ -67,6 +68,7 @@ class Tokenizer:
         self.pad_token_id = self.added_tokens.get(self.pad_token or "")
         self.chat_template = self._templates.get("default")
         self.pieces = Pieces(self._inner)
+        self.adds_special_tokens = bool(self._inner.num_special_tokens_to_add(False))
 
     def get_vocab(self) -> dict[str, int]:
         return dict(self._inner.get_vocab())
@@ -217,6 +219,22 @@ class Tokenizer:
         for part in rest:
             ids += self.encode_continuation(part)
         return ids
+
+    def encode_each_quoted(self, texts: list[str]) -> Iterator[list[int]]:
+        """As `encode_each`, for texts that may hold quoted tokens."""
+        plain = self.encode_each(text for text in texts if _TOKEN_BREAK not in text)
+        for text in texts:
+            yield self.encode_quoted(text, False) if _TOKEN_BREAK in text else next(plain)
+
+    def split_turns(self, text: str) -> list[str]:
+        """Cut before the chat template's tokens. The parts' ids, joined, are those of `text`."""
+        cuts = [0, *(found.start() for found in self._turn_markers.finditer(text, 1)), len(text)]
+        return [text[start:stop] for start, stop in pairwise(cuts)]
+
+    @cached_property
+    def _turn_markers(self) -> re.Pattern[str]:
+        added = self._inner.get_added_tokens_decoder().values()
+        return turn_marker_pattern(added, "".join(self._templates.values()))
 
     def encode_continuation(self, text: str) -> list[int]:
         """Encode `text` as if it followed other text, so that no prefix space is added."""
