@@ -32,11 +32,15 @@ class ChatTemplate:
     def __init__(self, source: str) -> None:
         from jinja2 import TemplateSyntaxError
 
+        from headrace.text.chat.early_exits import add_early_exits
+
         self.source = source
         self._probed: dict[tuple[tuple[str, ...], bool, bool], bool] = {}
         self.quoted_words = frozenset(re.findall(r"""(?<=['"])\w+(?=['"])""", source))
         try:
-            self._compiled = _environment().from_string(source)
+            self._compiled = _environment().from_string(
+                add_early_exits(_environment().parse(source))
+            )
         except TemplateSyntaxError as error:
             raise InvalidRequestError(
                 f"Line {error.lineno} of the chat template is not valid Jinja: {error.message} "
