@@ -261,3 +261,13 @@ def test_a_row_that_the_engine_cannot_run_fails_alone(batch):
     batch.script = lambda r: "Yes" if r.seed != 13 else {}["Not finite."]
     batch.run(request("a", seed=13), request("b", seed=1))
     assert (batch.replies, [*batch.errors]) == ({"b": "Yes"}, [1])
+
+
+def test_a_pipe_loses_no_row_between_its_reading_threads(batch, monkeypatch):
+    monkeypatch.setattr("headrace.server.batch.rows._READ_AHEAD_BYTES", 5000)
+    os.mkfifo(batch.input)
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(batch.run)
+        batch.input.write_text("\n".join(request(i, f"row {i}") for i in range(20)))
+        assert running.result(30).exit_code == 0
+    assert batch.replies == {i: f"row {i}" for i in range(20)}

@@ -1,5 +1,6 @@
 """`headrace run-batch`: a file of requests in, a file of results out."""
 
+import gc
 import os
 import sys
 import time
@@ -69,10 +70,11 @@ def _run(
 ) -> "BatchRunner":
     import uvloop
 
-    from headrace.api.frontend import Frontend
+    from headrace.api.async_llm import AsyncLLM
     from headrace.server.batch.results import ResultFile
     from headrace.server.batch.rows import InputFile
     from headrace.server.batch.runner import URLS, BatchRunner
+    from headrace.server.hosting import HostedEngine
     from headrace.server.registry import ModelRegistry
     from headrace.system.progress import Bar
 
@@ -81,8 +83,9 @@ def _run(
         if (total := rows.count_rows()) == 0:
             raise SettingsError(f"{input_file} holds no requests. Check the input's path.")
         results = stack.enter_context(closing(ResultFile(output_file, settings)))
-        frontend = Frontend.start(settings)
-        registry = stack.enter_context(closing(ModelRegistry.of(frontend.engine, settings)))
+        llm = AsyncLLM.from_settings(settings)
+        host = HostedEngine(llm.frontend.engine, settings, llm)
+        registry = stack.enter_context(closing(ModelRegistry([host])))
         bar = stack.enter_context(Bar(total=total, unit="row", smoothing=0, disable=None))
 
         def on_row(outcome: "Outcome") -> None:
@@ -91,5 +94,6 @@ def _run(
             bar.update()
 
         runner = BatchRunner(registry, options, results, on_row)
+        gc.freeze()  # keeps what was imported and loaded out of later collections
         uvloop.run(runner.run(rows))
     return runner

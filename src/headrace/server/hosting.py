@@ -23,13 +23,17 @@ State = Literal["unloaded", "loading", "loaded", "unloading"]
 class HostedEngine:
     """An engine that runs for as long as the server does."""
 
-    def __init__(self, engine: Engine | None, settings: EngineSettings | None) -> None:
-        """Of `settings`, only the served name, the seed and the parsers' names matter here."""
+    def __init__(
+        self, engine: Engine | None, settings: EngineSettings | None, llm: AsyncLLM | None = None
+    ) -> None:
+        """Of `settings`, only the served name, the seed and the parsers' names matter here.
+
+        `llm` is the engine's front end, if it has one already.
+        """
         self.state: State = "loaded" if engine else "unloaded"
         self.metrics = Metrics()
         self.active_requests = 0  # HTTP requests that hold this engine
-        self._engine, self._settings = engine, settings
-        self._llm: AsyncLLM | None = None
+        self._engine, self._settings, self._llm = engine, settings, llm
         self._stopped = False
 
     @property

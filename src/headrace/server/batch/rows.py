@@ -5,7 +5,6 @@ import codecs
 import io
 import re
 from collections.abc import AsyncIterator, Collection, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +17,8 @@ from headrace.system.threads import start_unwaited
 MAX_LINE_BYTES = MAX_IMAGE_BODY_BYTES  # each route then applies its own limit
 MAX_CUSTOM_ID_CHARS = 1024
 _SKIP_BYTES = 1 << 20  # read at a time, of a line that is too long
+_READ_AHEAD_BYTES = 1 << 20  # of a pipe
+_ROW_BYTES = 2048  # at most, beside its body
 _BLANK = re.compile(r"(?:\xef\xbb\xbf|\s)*+")  # each of several joined files may have a BOM
 
 CustomId = str | int
@@ -61,9 +62,8 @@ class InputFile:
             for row in rows:
                 yield row
             return
-        read = partial(next, rows, None)
-        while piped := await asyncio.wrap_future(start_unwaited("headrace-input", read)):
-            yield piped
+        async for row in _read_on_threads(rows):
+            yield row
 
     def close(self) -> None:
         self._stream.raw.close()  # closing the buffer would wait for a read of an idle pipe
@@ -104,6 +104,30 @@ class InputFile:
 
     def _unreadable(self, error: OSError) -> SettingsError:
         return SettingsError(f"Cannot read {self.path}: {error.strerror}. Check the input's path.")
+
+
+async def _read_on_threads(rows: Iterator[Row]) -> AsyncIterator[Row]:
+    """Each thread passes rows on as they come, and ends when it has read its share."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Queue[Row | None]()
+
+    def read_share() -> bool:
+        size = 0
+        for row in rows:
+            loop.call_soon_threadsafe(ready.put_nowait, row)
+            if (size := size + _ROW_BYTES + len(row.body)) >= _READ_AHEAD_BYTES:
+                return True
+        return False
+
+    has_more = True
+    while has_more:
+        reading = asyncio.wrap_future(start_unwaited("headrace-input", read_share))
+        reading.add_done_callback(lambda _: ready.put_nowait(None))
+        try:
+            while row := await ready.get():
+                yield row
+            has_more = reading.result()
+        finally:
+            reading.cancel()
 
 
 def _custom_id(given: Any) -> CustomId:
