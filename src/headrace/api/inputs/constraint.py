@@ -41,8 +41,7 @@ def read_constraint(
     if outputs and outputs.schema is not None and outputs.strict:
         schema = read_schema(outputs.schema, "structured_outputs")
         answer = schema.for_validator if schema.needs_validation or has_stops else None
-    if tools:
-        functions = {f.name: f for f in tools.callable if is_enforced(f, tools)}
+    if tools and (functions := {f.name: f for f in tools.callable if is_enforced(f, tools)}):
         for name, schema in argument_schemas(tools).items():
             if name not in functions:
                 continue

@@ -25,7 +25,7 @@ MAX_ITEMS = 2_000_000
 MAX_LONE_SURROGATES = 100_000
 UPLOAD_TIMEOUT_S = 120
 
-_SLICE_BYTES = 1 << 17  # scanned at a time, so that other threads can take the GIL
+_SLICE_BYTES = 1 << 14  # scanned at a time, so that other threads can take the GIL
 _NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{},'})
 _HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
@@ -84,6 +84,8 @@ def _check_structure(data: bytes, what: str) -> None:
         return
     brackets, quotes, commas = bytearray(), 0, 0
     for piece in _unescaped_slices(data):
+        if quotes % 2 and b'"' not in piece:  # all of it is in a long string, such as an image
+            continue
         parts = piece.translate(None, _NOT_STRUCTURE).split(b'"')
         marks = b"".join(parts[quotes % 2 :: 2])
         brackets += marks.replace(b",", b"")

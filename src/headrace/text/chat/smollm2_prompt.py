@@ -64,6 +64,8 @@ def _type(schema: Any) -> str:
 
 def results_as_text(messages: Messages, role: str, definitions: list[dict[str, Any]]) -> Messages:
     """Each run of results becomes one message of `role`, which may say what to do next."""
+    if all(message["role"] != "tool" for message in messages):
+        return messages
     converted: Messages = []
     calls: list[dict[str, Any]] = []
     next_step = NextStep(definitions)
