@@ -1,8 +1,10 @@
 """Models take turns in one memory budget, and no order of events cuts a request off."""
 
 import asyncio
+import gc
 import random
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -58,6 +60,14 @@ class Machine:
 
     def ask(self, name):
         return asyncio.ensure_future(self.acquire(name))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """As in a server. Each load collects garbage, and the tests' process holds a great deal."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
@@ -318,3 +328,17 @@ def test_health_fails_only_when_no_model_can_serve(server):
     assert statuses == [200, 503]
     server.ask(CHAT, {"messages": HI, "model": "b"})
     assert server.ask("/health").status == 503
+
+
+def test_an_unloaded_engine_does_not_wait_for_the_garbage_collector(run):
+    async def scenario(machine):
+        await machine.use("a")
+        first = weakref.ref(machine.running["a"])
+        await machine.use("b", "a")
+        assert first() is None
+
+    gc.disable()
+    try:
+        run(scenario, 1, a=1, b=1)
+    finally:
+        gc.enable()

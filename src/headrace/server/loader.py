@@ -16,6 +16,7 @@ from typing import TypeVar
 from headrace.api.async_llm import AsyncLLM
 from headrace.contract.errors import EngineError
 from headrace.server.hosting import STOPPED, OnDemandEngine, queue_is_full
+from headrace.system.heap import shrink_heap
 from headrace.system.threads import start_unwaited
 
 logger = logging.getLogger(__name__)
@@ -134,6 +135,11 @@ class EngineLoader:
         logger.info("Loading %s.", host.name)
         host.state, gave_up, began = "loading", Future[str](), time.monotonic()
 
+        def start() -> AsyncLLM:
+            llm = host.start(gave_up)
+            shrink_heap()  # of what loading used, and what the models that gave way had
+            return llm
+
         def on_started(started: Future[AsyncLLM]) -> None:
             if error := started.exception():
                 host.state = "unloaded"
@@ -146,7 +152,7 @@ class EngineLoader:
             self._answer(host, host.load_failure)
             self._advance()
 
-        _in_thread(partial(host.start, gave_up), on_started)
+        _in_thread(start, on_started)
 
     def _discard(self, host: OnDemandEngine, gave_up: Future[str]) -> None:
         """The engine has failed its requests, and the next one will start another."""
