@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import re
 from typing import Any, Protocol
 
 import msgspec
@@ -20,7 +19,6 @@ KEEP_ALIVE_S = 2.5  # a silent stream sends something at least every two of thes
 STATUS_WAIT_S = 0.5  # for the first chunk, before the headers are sent without it
 _YIELD_BYTES = 1 << 14  # a backlog yields to the event loop after this many
 
-_NOT_ASCII = re.compile(rb"[\x80-\xff]+")
 _encode = msgspec.json.Encoder().encode
 
 
@@ -31,11 +29,13 @@ def json_reply(content: Any, status: int = 200, headers: dict[str, str] | None =
 def frame(content: Any) -> bytes:
     """One event. It is ASCII, for clients that decode each read apart or split at U+2028."""
     data = _encode(content)
-    return b"data: %b\n\n" % (data if data.isascii() else _NOT_ASCII.sub(_escape, data))
+    return b"data: %b\n\n" % (data if data.isascii() else _as_ascii(data))
 
 
-def _escape(found: re.Match[bytes]) -> bytes:
-    return json.dumps(found[0].decode())[1:-1].encode()
+def _as_ascii(data: bytes) -> bytes:
+    """Escape the JSON as if it were a string, and then undo that for quotes and backslashes."""
+    escaped = json.dumps(data.decode())[1:-1].encode()
+    return escaped.replace(b'\\"', b'"').replace(b"\\\\", b"\\")
 
 
 def encoded(content: Any) -> msgspec.Raw:
