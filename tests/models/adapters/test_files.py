@@ -169,6 +169,15 @@ def test_a_version_outlasts_its_folder_and_no_longer(folder):
     assert not os.path.exists(copy)
 
 
+def test_requests_share_a_copy_however_many_adapters_came_between(folder, monkeypatch):
+    monkeypatch.setattr("headrace.models.adapters.files._REMEMBERED", 0)
+    pinned = PinnedAdapters(LIMITS)
+    first = pinned.get(str(folder))
+    assert pinned.get(str(folder)).copy == (copy := first.copy)
+    del first
+    assert not os.path.exists(copy)
+
+
 def test_another_machine_reads_the_source_if_it_is_the_same(folder):
     elsewhere = replace(pin_adapter(str(folder)), copy="/not/here")
     assert read_adapter(elsewhere, LIMITS).keys() == {MODULE}

@@ -43,7 +43,7 @@ class _Files(NamedTuple):
     def state(self) -> object:
         """It changes whenever the files do."""
         stats = self.config.stat(), self.weights.stat()
-        return [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
+        return tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)
 
 
 def pin_adapter(name: str, limits: AdapterLimits | None = None) -> Adapter:
@@ -69,19 +69,19 @@ class PinnedAdapters:
 
     def __init__(self, limits: AdapterLimits) -> None:
         self._limits, self._lock = limits, threading.Lock()
-        self._latest: OrderedDict[_Files, tuple[object, Adapter]] = OrderedDict()
+        self._in_use = weakref.WeakValueDictionary[tuple[_Files, object], Adapter]()
+        self._latest = OrderedDict[_Files, Adapter]()  # which keeps these in use between calls
 
     def get(self, name: str) -> Adapter:
         with _blame_request():
             state = (files := _find(name)).state()
             with self._lock:
-                known = self._latest.pop(files, None)
-                if not known or known[0] != state:
-                    known = state, _pin(files, self._limits)
-                self._latest[files] = known
+                adapter = self._in_use.get((files, state)) or _pin(files, self._limits)
+                self._in_use[files, state] = self._latest[files] = adapter
+                self._latest.move_to_end(files)
                 if len(self._latest) > _REMEMBERED:
                     self._latest.popitem(last=False)
-                return known[1]
+                return adapter
 
 
 def _find(name: str, revision: str | None = None) -> _Files:
