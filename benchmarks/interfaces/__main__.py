@@ -29,10 +29,11 @@ def measure(deployment, case, via, budget_s):
             seconds[name] = []
     for size in case.sizes:
         runs, deadline = {name: [] for name in seconds}, time.monotonic() + budget_s
-        for _ in range(_MOST_ROUNDS):
+        least_rounds = 1 if size == case.sizes[-1] else 2
+        for rounds in range(1, _MOST_ROUNDS + 1):
             for name, found in runs.items():
                 found.append(INTERFACES[name](deployment, case, case.bodies(size)))
-            if time.monotonic() > deadline:
+            if rounds >= least_rounds and time.monotonic() > deadline:
                 break
         for name, found in runs.items():
             seconds[name].append(min(found))
@@ -62,7 +63,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
     parser.add_argument("--via", nargs="+", choices=INTERFACES, default=INTERFACES)
-    parser.add_argument("--seconds", type=float, default=1.5, help="for repeating each size")
+    parser.add_argument("--seconds", type=float, default=1, help="for repeating each size")
     args = parser.parse_args()
     summary = [["Case", "Sizes", "Quickest, ms", "Slowest at the largest size", "Most growth"]]
     for model, names in itertools.groupby(args.cases, lambda name: CASES[name].model):

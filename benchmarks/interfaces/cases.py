@@ -53,8 +53,10 @@ def _tool(name, description, **properties):
 
 
 def _tools(count):
+    """One name is new, so no cache has seen their grammar."""
+    names = [f"first_{next(_serial)}", *(f"find_{i}" for i in range(1, count))]
     query, limit = {"type": "string", "description": "What to find."}, {"type": "integer"}
-    return [_tool(f"find_{i}", _text(20), query=query, limit=limit) for i in range(count)]
+    return [_tool(name, _text(20), query=query, limit=limit) for name in names]
 
 
 def _long_call(tokens):
@@ -124,7 +126,7 @@ def _one_reply(tokens):
 
 
 def _adapters(count):
-    return [_chat(_text(10), 8, model=f"lora-{i % count}") for i in range(4 * count)]
+    return [_chat(_text(10), 8, model=f"lora-{i % count}") for i in range(3 * count)]
 
 
 def _agent(steps, tools=10):
