@@ -32,6 +32,7 @@ def measure(deployment, case, via, budget_s):
         least_rounds = 1 if size == case.sizes[-1] else 2
         for rounds in range(1, _MOST_ROUNDS + 1):
             for name, found in runs.items():
+                gc.freeze()  # or one interface would pay for a collection of PyTorch's objects
                 found.append(INTERFACES[name](deployment, case, case.bodies(size)))
             if rounds >= least_rounds and time.monotonic() > deadline:
                 break
@@ -71,7 +72,6 @@ def main():
             tempfile.TemporaryDirectory() as folder,
             Deployment(model(Path(folder)), Path(folder)) as deployment,
         ):
-            gc.freeze()  # or collections would walk PyTorch's objects, which made the model
             for name in names:
                 if seconds := measure(deployment, CASES[name], args.via, args.seconds):
                     summary.append(report(name, CASES[name], seconds))
