@@ -166,10 +166,10 @@ def test_async_calls_match_blocking_ones_on_any_loop(scripted):
 def test_a_loop_has_one_sink_and_large_input_is_prepared_off_it(scripted, monkeypatch):
     llm = scripted("x", kind=AsyncLLM)
     sinks, threads = [], []
-    tokenizer, submit = llm.get_tokenizer(), llm.engine.submit
+    turns, submit = llm.frontend.turn_cache, llm.engine.submit
     monkeypatch.setattr(llm.engine, "submit", lambda r, sink: (sinks.append(sink), submit(r, sink)))
     monkeypatch.setattr(
-        tokenizer, "encode", lambda *_: threads.append(threading.get_ident()) or [5]
+        turns, "encode", lambda *_, **__: threads.append(threading.get_ident()) or [5]
     )
 
     async def main():

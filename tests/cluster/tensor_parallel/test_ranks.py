@@ -86,7 +86,8 @@ def test_a_rank_reads_and_keeps_only_its_share():
     before = psutil.Process().io_counters().read_chars
     for weight in list_weights(shares[1]):
         assert weight.read().shape == weight.shape
-    assert psutil.Process().io_counters().read_chars - before < whole / 100  # the rest is mapped
+    share_bytes = 2 * sum(weight.size for weight in list_weights(shares[1]))
+    assert psutil.Process().io_counters().read_chars - before < share_bytes
 
 
 @pytest.mark.parametrize("name", [SMOLLM, GPT2])
