@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from headrace.text.grammar.lark import literal
-from headrace.text.grammar.schema import llguidance_text
+from headrace.text.grammar.parameter_tags import json_value
 from headrace.text.parsers.gemma_arguments import BARE_KEY, QUOTE, render_key
 from headrace.text.parsers.parameter_tags import enum_values, keywords, resolve_ref
 
@@ -113,10 +113,7 @@ class _Rules:
         return f'"{{" {first} "}}"'
 
     def _json(self, schema: dict[str, Any]) -> str:
-        text = llguidance_text(schema)
-        if '"$ref":' in text and "$defs" in self._root:
-            text = llguidance_text(schema | {"$defs": self._root["$defs"]})
-        return self._define(f"%json {text}")
+        return self._define(json_value(schema, self._root))
 
 
 def _is_text_or_null(value: Any) -> bool:
