@@ -67,9 +67,7 @@ class Recorder:
         if self._collectives:  # only rank 0 samples, and placeholder tokens refer to its results
             self._collectives.broadcast(self._step.sampled)
         self.vocab_size = table.shape[0]
-        out = self.tape.rows(table.shape[1], self._step.tokens)
-        source = self._weights.matrix(table).values
-        return self._gather_rows(source, out, self._step.ids, sampled=self._step.sampled)
+        return self.lookup(table)
 
     def lookup(self, table: Weight) -> Rows:
         # The table is on the device, since the host does not know a placeholder token's id.
