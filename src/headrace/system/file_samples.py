@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from headrace.system.json_files import unreadable
 
@@ -17,10 +18,14 @@ def sampled_digest(paths: Iterable[Path]) -> str:
     for path in paths:
         try:
             with path.open("rb", buffering=0) as file:
-                size = os.fstat(file.fileno()).st_size
-                digest.update(size.to_bytes(8))
-                for offset in sorted(int(i * _GOLDEN_RATIO % 1 * size) for i in range(_SAMPLES)):
-                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+                digest.update(read_samples(file))
         except OSError as error:
             raise unreadable(path, error) from None
     return digest.hexdigest()
+
+
+def read_samples(file: BinaryIO) -> bytes:
+    """The file's size, and pieces from all over it."""
+    size = os.fstat(file.fileno()).st_size
+    offsets = sorted(int(i * _GOLDEN_RATIO % 1 * size) for i in range(_SAMPLES))
+    return size.to_bytes(8) + b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, at) for at in offsets)

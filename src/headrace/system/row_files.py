@@ -1,5 +1,6 @@
 """Reads chosen rows of a matrix that lies in a file, and notices if that is overwritten."""
 
+import hashlib
 import os
 import weakref
 from collections.abc import Iterator
@@ -12,16 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.contract.errors import ModelError
+from headrace.system.file_samples import read_samples
 
 
 class RowFile:
-    """The file stays open, so it may be deleted or replaced, but not written to.
+    """The file stays open, so it may be deleted, replaced or touched, but not written to.
 
     A vision tower, an int4 copy and a table that stays in its file are read long after the start.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._version: tuple[int, int] | None = None
         with suppress(OSError):  # it may not be downloaded yet, and a read reports any other cause
             _ = self._opened
 
@@ -40,24 +43,34 @@ class RowFile:
             return _read_rows(file, start, row_bytes, rows)
 
     def _check(self) -> None:
-        file, version = self._opened
-        if _version(file) != version:
+        file, digest = self._opened
+        stat = os.fstat(file.fileno())
+        if _version(stat) == self._version:
+            return
+        # `touch` sets both times. A write sets only one, but a later read hides that.
+        was_written = stat.st_atime_ns < stat.st_mtime_ns
+        if was_written or _digest(file) != digest:
             raise ModelError(
                 f"{self.path} has been overwritten since it was opened, and part of it is needed "
                 "now. Start the model again. To update a file that is in use, write a new one "
                 "and rename it."
             )
+        self._version = _version(stat)
 
     @cached_property
-    def _opened(self) -> tuple[BinaryIO, tuple[int, int]]:
+    def _opened(self) -> tuple[BinaryIO, bytes]:
         file = self.path.open("rb", buffering=0)
         weakref.finalize(self, file.close)
-        return file, _version(file)
+        self._version = _version(os.fstat(file.fileno()))
+        return file, _digest(file)
 
 
-def _version(file: BinaryIO) -> tuple[int, int]:
+def _digest(file: BinaryIO) -> bytes:
+    return hashlib.sha256(read_samples(file)).digest()
+
+
+def _version(stat: os.stat_result) -> tuple[int, int]:
     """Not the time of change, which renaming or deleting the file sets too."""
-    stat = os.fstat(file.fileno())
     return stat.st_size, stat.st_mtime_ns
 
 

@@ -59,6 +59,20 @@ def test_no_read_succeeds_once_the_file_has_been_overwritten(tensors, tmp_path, 
             piece.read()
 
 
+@pytest.mark.parametrize("tensors", ["safetensors", "pytorch"], indirect=True)
+def test_a_file_is_read_on_until_its_content_changes(tensors, tmp_path):
+    weight, [file] = tensors.get("up", *SHAPE), tmp_path.iterdir()
+    expected, later = weight.read(), file.stat().st_mtime + 1
+    file.chmod(0o600)
+    os.link(file, tmp_path / "link")
+    os.utime(file, (later, later))  # as `touch` does
+    np.testing.assert_array_equal(weight.read(), expected)
+    file.write_bytes(bytes(file.stat().st_size))
+    os.utime(file, (later + 1, later + 1))
+    with pytest.raises(ModelError, match="has been overwritten"):
+        weight.read()
+
+
 def test_a_late_read_gives_the_checkpoint_that_was_opened(tmp_path):
     """Otherwise the weight cache would keep one version's values under the other's identity."""
     versions = {"v1": torch.arange(24.0).reshape(4, 6), "v2": torch.zeros(4, 6)}

@@ -21,7 +21,7 @@ from headrace.system.row_files import RowFile
 def open_weights(infos: dict[str, tuple[Path, TensorInfo]]) -> dict[str, Weight]:
     """Each tensor under its GGUF name. A quantized tensor absorbs its `.scale`, as NVFP4 has."""
     stored: dict[str, StoredTensor] = {}
-    files = {path: RowFile(path) for path, _ in infos.values()}
+    files = {path: RowFile(path) for path in {path for path, _ in infos.values()}}
     for name, (path, info) in infos.items():
         if isinstance(info.type, FloatType):
             stored[name] = _FloatTensor(files[path], info, info.type)
