@@ -58,6 +58,26 @@ def test_clients_wait_while_no_file_descriptor_is_left(monkeypatch, caplog):
     assert caplog.text.count("Too many open files") == 1
 
 
+def test_a_handshake_that_ends_after_the_close_leaves_no_connection():
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.configure_trust(trusting := ssl.create_default_context())
+
+    async def read_after_close(listener):
+        accepted = asyncio.Event()
+        listening = acceptor.Acceptor(listener, lambda: accepted.set() or asyncio.Protocol(), tls)
+        async with asyncio.timeout(10):
+            reader, writer = await asyncio.open_connection(*listener.getsockname())
+            with contextlib.closing(writer):
+                await accepted.wait()
+                listening.close()
+                await writer.start_tls(trusting, server_hostname="127.0.0.1")
+                return await reader.read()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert uvloop.run(read_after_close(listener)) == b""
+
+
 def test_tls_is_served_after_a_failed_handshake(serve, tmp_path, caplog):
     authority, path = trustme.CA(), str(tmp_path / "server.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(path)

@@ -30,11 +30,13 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self._connecting: set[asyncio.Task[None]] = set()
         self._retry: asyncio.TimerHandle | None = None
+        self._closed = False
         listener.setblocking(False)
         listener.listen(_BACKLOG)
         self._watch()
 
     def close(self) -> None:
+        self._closed = True
         self._loop.remove_reader(self._listener)
         if self._retry:
             self._retry.cancel()
@@ -58,4 +60,8 @@ class Acceptor:
 
     async def _connect(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError):  # the client left, or its TLS handshake failed
-            await self._loop.connect_accepted_socket(self._protocol, connection, ssl=self._tls)
+            transport, _ = await self._loop.connect_accepted_socket(
+                self._protocol, connection, ssl=self._tls
+            )
+            if self._closed:  # the drain has missed it, and would wait for it until its deadline
+                transport.close()
