@@ -58,7 +58,7 @@ class BaseLLM:
         return self.frontend.defaults.clone()
 
     def reset_prefix_cache(self) -> None:
-        self.frontend.engine.reset_cache()
+        self.frontend.reset_cache()
 
     def close(self) -> None:
         """Fail unfinished calls, end the engine's threads and free its memory."""

@@ -4,9 +4,10 @@ import itertools
 import random
 import secrets
 import weakref
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
+from headrace.api.inputs.options import is_scope_of
 from headrace.api.inputs.pooling import PreparedInputs
 from headrace.api.inputs.resolve import default_params
 from headrace.api.outputs.pooling import PoolingRun
@@ -58,6 +59,13 @@ class Frontend:
             raise
         weakref.finalize(frontend, engine.close)
         return frontend
+
+    def reset_cache(self, tenant: str | None = None) -> None:
+        """Forget the prefixes, turns and images of one tenant, or of all."""
+        self.engine.reset_cache(tenant)
+        for name in ("turn_cache", "_images"):
+            if cache := vars(self).get(name):  # each is made when it is first needed
+                cache.forget(partial(is_scope_of, tenant))
 
     def require_tokenizer(self, param: str = "prompt") -> Tokenizer:
         if self.tokenizer is None:

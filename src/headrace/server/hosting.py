@@ -68,6 +68,9 @@ class HostedEngine:
     def stats(self) -> EngineStats:
         return self._engine.stats() if self._engine else EngineStats()
 
+    def reset_cache(self, tenant: str) -> None:
+        (self._llm.frontend if self._llm else self.engine).reset_cache(tenant)
+
     def check_health(self) -> None:
         self.engine.describe()
         if failure := self.engine.stats().failure:

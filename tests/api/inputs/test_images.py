@@ -215,6 +215,9 @@ def test_a_repeated_image_is_decoded_once_in_each_scope(start, decoded):
     llm.frontend.require_images()._cache = ImageCache(2000)  # room for one
     llm.chat([user(RED), user(BLUE), user(BLUE), user(RED)], use_tqdm=False)
     assert len(decoded) == 5
+    llm.reset_prefix_cache()
+    llm.chat(user(RED), use_tqdm=False)
+    assert len(decoded) == 6
 
 
 def test_an_image_that_changes_is_read_again(start, tmp_path):

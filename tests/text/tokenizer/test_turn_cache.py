@@ -61,6 +61,22 @@ def test_a_chat_tokenizes_only_its_new_turns_and_salts_share_none(tokenized):
         assert "<|im_start|>user\nOne" in tokenized
 
 
+@pytest.mark.parametrize(
+    ("tenant", "forgotten"), [(None, ["", "a", "a'b"]), ("", [""]), ("a", ["a"])]
+)
+def test_a_flush_forgets_one_tenants_turns_under_every_salt(tokenized, tenant, forgotten):
+    def tokenizes(owner, salt):
+        tokenized.clear()
+        llm.chat([{"role": "user", "content": "One"}], tenant=owner, cache_salt=salt)
+        return "<|im_start|>user\nOne" in tokenized
+
+    scopes = [(owner, salt) for owner in ("", "a", "a'b") for salt in (None, "salt")]
+    with LLM.from_engine(ScriptedEngine("Two")) as llm:
+        assert all(tokenizes(*scope) for scope in scopes)
+        llm.frontend.reset_cache(tenant)
+        assert [tokenizes(*scope) for scope in scopes] == [who in forgotten for who, _ in scopes]
+
+
 def test_old_turns_are_dropped(tokenized):
     cache = TurnCache(Tokenizer(byte_tokenizer()), context_tokens=16)
     for number in [*range(100), 0]:

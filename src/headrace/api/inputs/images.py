@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -99,6 +99,9 @@ class ImageLoader:
         self.processor = processor.with_options(settings.mm_processor_kwargs)
         self.token_bytes = 3 * processor.info.token_side**2  # of pixels
         self._settings, self._cache = settings, ImageCache(CACHE_BYTES)
+
+    def forget(self, in_scope: Callable[[str], bool]) -> None:
+        self._cache.forget(lambda key: in_scope(key[0]))
 
     def open(
         self,

@@ -68,6 +68,11 @@ def scope_of(tenant: str, salt: Any) -> str:
     return ascii((tenant, salt)) if tenant or salt else ""  # no salt can imitate another's scope
 
 
+def is_scope_of(tenant: str | None, scope: str) -> bool:
+    """Whether `scope_of` gives `scope` for this tenant, with some salt. None stands for all."""
+    return tenant is None or (scope or ascii(("", ""))).startswith(f"({tenant!a}, ")
+
+
 def check_options(options: Mapping[str, Any], known: frozenset[str]) -> None:
     for name, value in options.items():
         if name not in known:

@@ -2,6 +2,7 @@
 
 import sys
 from array import array
+from collections.abc import Callable
 
 from headrace.system.sized_cache import SizedCache
 from headrace.text.tokenizer.tokenizer import Tokenizer
@@ -33,3 +34,6 @@ class TurnCache:
             size = _ENTRY_BYTES + sys.getsizeof(turn) + ids.itemsize * len(ids)
             self._cache.put((scope, turn), ids, size)
         return array("i", b"".join(map(known.__getitem__, turns))).tolist()
+
+    def forget(self, in_scope: Callable[[str], bool]) -> None:
+        self._cache.forget(lambda key: in_scope(key[0]))

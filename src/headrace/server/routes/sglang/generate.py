@@ -98,7 +98,7 @@ async def server_info(context: RequestContext) -> Response:
 async def flush_cache(context: RequestContext) -> Response:
     for host in context.registry.hosts:
         if host.state == "loaded":
-            host.engine.reset_cache(context.tenant)
+            host.reset_cache(context.tenant)
     return Response()
 
 
