@@ -232,3 +232,9 @@ def test_settings_that_an_encoder_cannot_honour(tmp_path, arguments):
     save_encoder(tmp_path, "bert")
     with pytest.raises(SettingsError, match=next(iter(arguments))):
         LLM(tmp_path, **arguments)
+
+
+def test_an_embedder_refuses_a_vision_tower(tmp_path):
+    save_encoder(tmp_path, "bert")
+    with pytest.raises(SettingsError, match=r"takes no images\. Remove mmproj"):
+        embed(tmp_path, mmproj="mmproj.gguf")

@@ -120,6 +120,7 @@ class EngineInfo(Struct, frozen=True):
     adapters: AdapterLimits | None = None  # None without `enable_lora`
     # Of the config, the tokenizer and samples of the weight files. No hardware has a part in it.
     files_digest: str = ""
+    commit: str | None = None  # of a model from the Hub
 
     @property
     def kind(self) -> ModelKind:

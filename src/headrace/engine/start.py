@@ -144,6 +144,7 @@ def _describe(
         tokenizer=checkpoint.tokenizer,
         fingerprint=fingerprint,
         files_digest=checkpoint.files_digest,
+        commit=checkpoint.commit,
         pooler=checkpoint.pooler,
         adapters=checkpoint.adapters.limits if checkpoint.adapters else None,
         vision=plan.tower.tower.info if plan.tower else None,

@@ -37,7 +37,8 @@ class Checkpoint:
     tokenizer: TokenizerFiles | None
     eos_token_ids: tuple[int, ...]
     generation_defaults: dict[str, Any]
-    files_digest: str  # see `EngineInfo`
+    files_digest: str  # this and `commit` are as in `EngineInfo`
+    commit: str | None
     # For an embedder, reranker or classifier, whose `decoder` is an `Encoder`:
     pooler: PoolerInfo | None = None
     input_limit: int = 0  # the default for max_model_len
@@ -77,6 +78,8 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
             "not. Remove it, or set quantization to int8 or int4 on the CPU, or to fp8 on a GPU."
         )
     pooling = PoolingModel.recognize(source, settings)
+    if pooling and settings.mmproj:
+        raise SettingsError("An embedder, reranker or classifier takes no images. Remove mmproj.")
     family = pooling.build if pooling else find_family(config)
     tokenizer = None if settings.skip_tokenizer_init else _tokenizer(source, settings)
     generation = source.generation_config()
@@ -103,7 +106,8 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
         assert isinstance(decoder, Encoder)
         pooler = pooling.describe(decoder, tokenizer)
         limit = pooling.input_limit(decoder, tokenizer)
-        return Checkpoint(config, decoder, tokenizer, (), {}, files_digest(), pooler, limit)
+        digest = files_digest()
+        return Checkpoint(config, decoder, tokenizer, (), {}, digest, source.commit, pooler, limit)
 
     ids = [eos_token_id(tokenizer) if tokenizer else None]
     for name, values in (
@@ -131,6 +135,7 @@ def open_checkpoint(settings: EngineSettings) -> Checkpoint:
         eos_ids,
         defaults,
         files_digest(),
+        source.commit,
         tower=tower,
         adapters=adapters,
     )

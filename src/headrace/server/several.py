@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from headrace.cluster.launch.planning import divide_memory, plan_models
-from headrace.cluster.launch.start import start_sharing
+from headrace.cluster.launch.start import at_same_commit, start_sharing
 from headrace.contract.errors import SettingsError
 from headrace.contract.settings import EngineSettings
 from headrace.contract.sizes import format_size
@@ -53,7 +53,7 @@ def _open_registry(
 
     hosts, sizes = [], divide_memory(planned.plans, planned.budget_bytes)
     for given, plan, size, slot in zip(listed.models, planned.plans, sizes, slots, strict=True):
-        settings = replace(given, memory_limit=size)
+        settings = replace(at_same_commit(given, plan.info), memory_limit=size)
         host = OnDemandEngine(partial(start_sharing, settings, slot), settings, plan.info, size)
         logger.info("%s (%s) may take %s.", host.name, plan.info.kind, format_size(size))
         hosts.append(host)

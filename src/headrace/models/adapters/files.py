@@ -101,7 +101,7 @@ def _find(name: str, revision: str | None = None) -> _Files:
         _check_header(weights)
     if not repo.is_remote:
         return _Files(os.path.abspath(repo.folder), None, config.absolute(), weights.absolute())
-    return _Files(name, repo.folder.name, config, weights)
+    return _Files(name, repo.commit, config, weights)
 
 
 def _check_size(path: Path, limit: int) -> None:

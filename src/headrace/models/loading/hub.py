@@ -36,6 +36,10 @@ class ModelRepo:
         elif revision is not None:
             raise SettingsError(f"{name} is a folder, which has no revisions. Drop `revision`.")
 
+    @property
+    def commit(self) -> str | None:
+        return self.folder.name if self.is_remote else None
+
     def has(self, file: str) -> bool:
         return file in self._remote_files or os.path.lexists(self.folder / file)
 

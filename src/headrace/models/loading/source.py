@@ -26,6 +26,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 class Source(Protocol):
     """A model's files, in transformers' terms. Only `build` downloads the weights."""
 
+    commit: str | None  # of a Hub repository
+
     @property
     def config(self) -> dict[str, Any]:
         """The values of config.json."""
@@ -95,7 +97,7 @@ def _open_gguf(repo: ModelRepo, file: str) -> Source:
 
 class _FolderSource:
     def __init__(self, repo: ModelRepo) -> None:
-        self._repo = repo
+        self._repo, self.commit = repo, repo.commit
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -34,6 +34,7 @@ class GgufSource:
         self._first = _read_header(repo, self._files[0])
         self._metadata = self._first.metadata
         self._projectors: list[Path] = []
+        self.commit = repo.commit
 
     def tokenizer(self, chat_template: str | None) -> TokenizerFiles:
         return read_tokenizer(self._metadata, chat_template)
