@@ -31,9 +31,8 @@ def _folder() -> Path:
     that share a home can save code for different CPUs under one name.
     """
     cpu = Path(__file__).parents[1]
-    sources = [
-        path.read_bytes() for path in (cpu.parent / "backend.py", *sorted(cpu.rglob("*.py")))
-    ]
+    shared = cpu.parent.glob("*.py")  # kernels compile in constants from these too
+    sources = [path.read_bytes() for path in sorted([*shared, *cpu.rglob("*.py")])]
     tools = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__)
     build = repr((sources, tools, cpu_target.target_context.codegen().magic_tuple()))
     root = platformdirs.user_cache_path("headrace").expanduser()  # raises if there is no home
