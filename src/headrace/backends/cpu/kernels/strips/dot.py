@@ -49,6 +49,7 @@ from headrace.backends.cpu.runtime.simd import F32V, I32, I32V, I64, LANES
 _INT16_ROOM = 32767 // (2 * 127)  # the most that an int16 can sum of (pairs of codes) * values
 # Two strips share each load of an activation, which is what limits one. That takes 32 registers.
 PAIRS_STRIPS = simd.AVX512 and simd.VNNI
+_TWO_CHAIN_ROWS = 2  # up to so many rows, the latency of a product limits them, not its throughput
 
 
 def digit_count(layout: Layout) -> int:
@@ -71,6 +72,7 @@ class _Decoder:
     def __init__(self, b: Any, layout: Layout, strip: Any, band: Any) -> None:
         self._b, self._layout, self._band = b, layout, PackedBand(b, layout, strip, band)
         self.scale_and_offset = self._band.scale_and_offset
+        self.shifted_quad = self._band.shifted_quad
 
     def digits(self, quad: int) -> list[Any]:
         values = self._band.quad(quad)
@@ -150,6 +152,17 @@ def _integer_dots(
 
     zero = constant(I32V, layout.zero)
     dots = [[b.mul(zero, _minus_codes(b, layout, row, run))] * len(strips) for row in rows]
+    if simd.VNNI and isinstance(strips[0], _Decoder) and len(rows) <= _TWO_CHAIN_ROWS:
+        # Odd quads have sums of their own. That halves the wait for each product, and lets a
+        # 4-bit format shift their sum once, and not each quad.
+        odd = [[constant(I32V, 0)] * len(strips) for _ in rows]
+        for quad, (s, strip) in product(quads, enumerate(strips)):
+            value, shift = strip.shifted_quad(quad)
+            for row, sums in zip(rows, odd if quad % 2 else dots, strict=True):
+                sums[s] = dot_int8_vnni(b, value, codes(row, quad), sums[s])
+        for r, s in product(range(len(rows)), range(len(strips))):  # the last quad was odd
+            dots[r][s] = b.add(dots[r][s], b.ashr(odd[r][s], constant(I32V, shift)))
+        return dots
     if simd.VNNI:
         for quad in quads:
             values = [strip.digits(quad)[0] for strip in strips]

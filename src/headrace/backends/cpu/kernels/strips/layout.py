@@ -166,6 +166,14 @@ class PackedBand:
             codes = b.or_(codes, move_bits(b, stored, stored_at, code_at, bits))
         return _look_up(b, layout.values, codes) if layout.format.zero_point is None else codes
 
+    def shifted_quad(self, index: int) -> tuple[Any, int]:
+        """A quad, and the bits by which it is too far left. Upper nibbles stay where they are."""
+        if self._layout.format.bits != 4 or self._layout.format.zero_point is None:
+            return self.quad(index), 0
+        [(vector, stored_at, _, bits)] = self._layout.pieces(index)
+        stored = self._b.load(self._vector(vector), align=1)
+        return move_bits(self._b, stored, stored_at, stored_at, bits), stored_at
+
     def scale_and_offset(self, run: int) -> tuple[Any, Any]:
         b, form = self._b, self._layout.format
         column = b.add(b.mul(self._band, I64(BAND)), I64(run * BAND // self._layout.runs))

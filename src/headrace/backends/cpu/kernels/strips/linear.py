@@ -8,7 +8,13 @@ from headrace.backends.cpu.kernels.strips.activations import RESIDUAL_WORDS, ROW
 from headrace.backends.cpu.kernels.strips.layout import STRIP
 from headrace.backends.cpu.kernels.strips.per_format import UNPACKED_BYTES
 from headrace.backends.cpu.runtime.kernel import F32, I32, I64, U8, Kernel
-from headrace.backends.cpu.runtime.machine import advance, call_with, pointer, prefetch_write
+from headrace.backends.cpu.runtime.machine import (
+    advance,
+    call_with,
+    pointer,
+    prefetch,
+    prefetch_write,
+)
 from headrace.backends.cpu.runtime.simd import load, splat, store
 
 
@@ -51,6 +57,13 @@ def matmul_strips(
     for p in range(group * item_panels, min(panels, (group + 1) * item_panels)):
         n = expert * panels + p
         y = advance(out, first * stride + p * (STRIP if gated else PANEL))
+        # A step evicts these small arrays, and waiting for each would stall the stream of weights.
+        prefetch(starts, n + 16)
+        prefetch(terms, 4 * starts[n] + 16)
+        prefetch(bias, (n + 1) * PANEL)
+        prefetch(bias, (n + 1) * PANEL + STRIP)
+        prefetch_write(y, 0)
+        prefetch_write(y, 0 if gated else STRIP)
         for k in range(0, (rows + 1) * PANEL, STRIP):
             store(sums, k, splat(0))
         for index in range(starts[n], starts[n + 1]):
