@@ -215,8 +215,10 @@ def test_generic_code_and_vnni_give_the_same_bits(vnni, monkeypatch):
     """The generic code is AArch64's. VNNI is emulated, so that any CPU can test its path."""
     x, forms = random(11, 256), [Q8_0, replace(Q6_K, table=tuple(range(-120, 120, 15)))]
     x[::3, 7] = 1000
-    weight = Weight.stack(*(quantized(form, 16, 256) for form in forms))
+    weight = Weight.stack(*(quantized(form, 16, 256) for form in forms), quantized(Q4_K, 32, 256))
     expected = multiply(x, weight)
+    for module in (dot, prequantized):  # with VNNI, the last two strips are a pair
+        monkeypatch.setattr(module, "PAIRS_STRIPS", vnni)
     for name, value in {"AVX2": False, "AVX512": vnni, "VNNI": vnni}.items():
         monkeypatch.setattr(simd, name, value)
     monkeypatch.setattr(dot, "dot_int8_vnni", dot_bytes)
