@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 import pickle
 import re
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from types import SimpleNamespace
@@ -14,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 import headrace
-from headrace import AsyncLLM, BatchError, EngineError, InvalidRequestError, SamplingParams
+from headrace import LLM, AsyncLLM, BatchError, EngineError, InvalidRequestError, SamplingParams
 
 ENDLESS = SamplingParams(ignore_eos=True)
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -76,6 +78,34 @@ def test_waiting_calls_raise_when_the_engine_ends(scripted, end):
         assert isinstance(waiting.exception(10), EngineError)
     with pytest.raises(EngineError):
         llm.generate("a")
+
+
+async def read_all(stream):
+    return [chunk async for chunk in stream]
+
+
+@pytest.mark.parametrize("cause", [ValueError, RuntimeError])
+@pytest.mark.parametrize(
+    ("kind", "call"),
+    [
+        (LLM, lambda llm: llm.generate("a", use_tqdm=False)),
+        (LLM, lambda llm: list(llm.stream("a"))),
+        (AsyncLLM, lambda llm: asyncio.run(llm.generate("a"))),
+        (AsyncLLM, lambda llm: asyncio.run(read_all(llm.stream("a")))),
+    ],
+)
+def test_a_failed_reply_leaves_nothing_in_memory(scripted, cause, kind, call):
+    def fail(request):
+        raise cause("Broken.")
+
+    llm = scripted(fail, kind=kind)
+    with pytest.raises(headrace.HeadraceError, match="Broken"):
+        call(llm)
+    llm.close()
+    frontend = weakref.ref(llm.frontend)
+    del llm
+    gc.collect()
+    assert frontend() is None
 
 
 def test_ctrl_c_aborts_the_batch(scripted):

@@ -12,7 +12,7 @@ from headrace.text.parsers.call_reader import ToolCallDelta
 FinishReason = Literal["stop", "length", "tool_calls", "error"]
 
 
-class Chunk(Struct, gc=False):
+class Chunk(Struct):  # not gc=False: once raised, `error` leads back here through its traceback
     """What one step added to one choice. It may hold several tokens, or tokens and no text."""
 
     prompt_index: int  # the prompt's place in its batch
