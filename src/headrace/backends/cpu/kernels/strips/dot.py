@@ -152,12 +152,13 @@ def _integer_dots(
 
     zero = constant(I32V, layout.zero)
     dots = [[b.mul(zero, _minus_codes(b, layout, row, run))] * len(strips) for row in rows]
-    if simd.VNNI and isinstance(strips[0], _Decoder) and len(rows) <= _TWO_CHAIN_ROWS:
+    packed = [strip for strip in strips if isinstance(strip, _Decoder)]  # all, or none
+    if simd.VNNI and packed and len(rows) <= _TWO_CHAIN_ROWS:
         # Odd quads have sums of their own. That halves the wait for each product, and lets a
         # 4-bit format shift their sum once, and not each quad.
         odd = [[constant(I32V, 0)] * len(strips) for _ in rows]
-        for quad, (s, strip) in product(quads, enumerate(strips)):
-            value, shift = strip.shifted_quad(quad)
+        for quad, (s, decoder) in product(quads, enumerate(packed)):
+            value, shift = decoder.shifted_quad(quad)
             for row, sums in zip(rows, odd if quad % 2 else dots, strict=True):
                 sums[s] = dot_int8_vnni(b, value, codes(row, quad), sums[s])
         for r, s in product(range(len(rows)), range(len(strips))):  # the last quad was odd
