@@ -1,11 +1,14 @@
-"""The widest grammars that the front end accepts run to their end in the engine."""
+"""The widest grammars that the front end accepts run to their end, however often they are used."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
 
 from headrace import InvalidRequestError, StructuredOutputsParams
+from headrace.engine import grammars
 from headrace.engine.grammars import Grammars
+from headrace.engine.matcher import Matcher, allows
 from headrace.models.loading.source import fetch_tokenizer
 from headrace.text.chat.tools import MAX_TOOLS, read_tools
 from headrace.text.grammar.build import build_grammar
@@ -29,7 +32,7 @@ def follow(source, text, files=None, vocab_size=None):
     files = files or byte_tokenizer()
     vocab_size = vocab_size or len(Tokenizer(files).added_tokens) + 256
     info = SimpleNamespace(tokenizer=files, vocab_size=vocab_size, eos_token_ids=(0,))
-    matcher = Grammars(info).compile(source)
+    matcher = Grammars(info).compile(source).new_matcher()
     for token in Tokenizer(files).encode(text):
         matcher.compute_bitmask()
         assert matcher.consume_token(token), matcher.get_error()
@@ -64,7 +67,7 @@ def test_a_tokenizer_may_have_more_tokens_than_its_model():
 def test_fixed_text_may_spell_an_added_token(constraint, text):
     files = byte_tokenizer(words=["<div>", "<tool_call>"], special=["[INST]"])
     info = SimpleNamespace(tokenizer=files, vocab_size=262, eos_token_ids=(0,))
-    matcher = Grammars(info).compile(constrained(files, **constraint))
+    matcher = Grammars(info).compile(constrained(files, **constraint)).new_matcher()
     for char in text:
         [token] = Tokenizer(files).encode(char)
         assert matcher.compute_logit_bias()[token] and matcher.consume_token(token)
@@ -74,7 +77,7 @@ def test_fixed_text_may_spell_an_added_token(constraint, text):
 def test_other_fixed_text_is_still_forced():
     files = byte_tokenizer(words=["<div>"])
     info = SimpleNamespace(tokenizer=files, vocab_size=260, eos_token_ids=(0,))
-    matcher = Grammars(info).compile(constrained(files, choice=["a < b"]))
+    matcher = Grammars(info).compile(constrained(files, choice=["a < b"])).new_matcher()
     assert matcher.compute_ff_tokens() == Tokenizer(files).encode("a < b")
 
 
@@ -100,3 +103,52 @@ def test_counted_words_do_not_exhaust_the_lexer():
     files = fetch_tokenizer(SMOLLM)
     source = constrained(files, regex=r"(\w+\s?){1,300}\.")
     assert follow(source, "The quick fox likes internationalization " * 12 + ".", files, 49152)
+
+
+MANY_STATES = "start: /[ab]*a[ab]{12}/"  # one for each ending of 13 letters
+
+
+@pytest.fixture
+def small_lexers(monkeypatch):
+    monkeypatch.setattr(grammars, "_LEXER_STATES", 200)
+    return Grammars(SimpleNamespace(tokenizer=byte_tokenizer(), vocab_size=259, eos_token_ids=(0,)))
+
+
+def begin(source, cache):
+    (matcher := Matcher(source, 259)).begin(cache, [])
+    return matcher
+
+
+@pytest.mark.parametrize("at_once", [1, 30])
+def test_a_lexer_that_other_replies_have_filled_fails_no_reply(small_lexers, at_once):
+    rng, (a, b) = random.Random(0), Tokenizer(byte_tokenizer()).encode("ab")
+    first = small_lexers.compile(MANY_STATES)
+    for _ in range(30 // at_once):
+        replies = {begin(MANY_STATES, small_lexers): [] for _ in range(at_once)}
+        for _ in range(30):
+            for matcher, tokens in replies.items():
+                matcher.try_draft(rng.choices([a, b], k=3), [])
+                tokens.append(rng.choice([a, b]))
+                matcher.advance(tokens[-1:], is_last=False)
+                may_end = len(tokens) >= 13 and tokens[-13] == a
+                assert {t for t in range(259) if allows(matcher.mask, t)} == {a, b, *[0] * may_end}
+    assert first.is_broken()
+
+
+def test_a_reply_that_fills_a_lexer_alone_fails_alone(small_lexers):
+    rng, letters = random.Random(0), Tokenizer(byte_tokenizer()).encode("ab")
+    long, short = begin(MANY_STATES, small_lexers), begin(MANY_STATES, small_lexers)
+    with pytest.raises(InvalidRequestError, match="The grammar failed"):
+        long.advance(rng.choices(letters, k=1000), is_last=False)
+    for matcher in (short, begin(MANY_STATES, small_lexers)):
+        matcher.advance(letters[:1] * 13, is_last=False)
+        assert allows(matcher.mask, 0)
+
+
+def test_lexers_are_dropped_before_they_grow_large(small_lexers, monkeypatch):
+    first = small_lexers.compile(MANY_STATES)
+    begin(MANY_STATES, small_lexers)
+    assert small_lexers.compile(MANY_STATES) is first
+    monkeypatch.setattr(grammars, "_MASK_S_PER_CACHE", 0.0)
+    begin(MANY_STATES, small_lexers)
+    assert small_lexers.compile(MANY_STATES) is not first

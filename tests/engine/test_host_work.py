@@ -13,7 +13,7 @@ from headrace.contract.prompt import Prompt
 from headrace.contract.sampling import Sampling
 from headrace.engine import matcher, start
 from headrace.engine.constraints import DecodingConstraints
-from headrace.engine.grammars import Grammars
+from headrace.engine.grammars import Grammar, Grammars
 from headrace.text.tokenizer.tokenizer import Tokenizer
 from tests.engine.test_overlap import Queueing
 from tests.support.engines import Reader, local_engine, run, wait_until
@@ -50,10 +50,11 @@ def hooks(monkeypatch):
     tokenizer, info, hooks = byte_tokenizer(), start.EngineInfo, {}
 
     def grammars(info):
-        real = Grammars(info).compile
-        return SimpleNamespace(
-            compile=lambda s: Hooked(real(s), hooks[s]) if s in hooks else real(s)
+        real = (hooked := Grammars(info)).compile
+        hooked.compile = lambda s: (
+            Grammar(Hooked(real(s).new_matcher(), hooks[s])) if s in hooks else real(s)
         )
+        return hooked
 
     monkeypatch.setattr(start, "EngineInfo", lambda **f: info(**f | {"tokenizer": tokenizer}))
     monkeypatch.setattr(start, "Grammars", grammars)
@@ -188,7 +189,7 @@ def test_bad_words_cost_only_the_tokens_that_match(engine):
 def test_a_draft_that_passes_the_budget_leaves_the_grammar_where_it_was(engine):
     info, grammar = engine.describe(), matcher.Matcher('start: "abc"', 300)
     a, b = (Tokenizer(info.tokenizer).encode(letter)[0] for letter in "ab")
-    grammar.begin(Grammars(info).compile, [])
+    grammar.begin(Grammars(info), [])
     grammar.mask_s, grammar._budget_s = 0.0, 0.0
     with pytest.raises(InvalidRequestError, match="too long"):
         grammar.try_draft([a], [])

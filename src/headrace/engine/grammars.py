@@ -1,5 +1,6 @@
 """Compiles and caches grammars. It runs on its own threads, so steps never wait for it."""
 
+import threading
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
@@ -15,13 +16,47 @@ _CACHE_SIZE = 128
 _ITEMS_IN_ROW = 5000
 # A hundred times llguidance's default, at which `(\w+\s?){1,300}` fails in the middle of a reply.
 _LEXER_FUEL_PER_MASK = 20_000_000
+_LEXER_STATES = 250_000  # llguidance's default
+# Lexers grow by up to about 15 MB for each second of masks. After so many, all are dropped.
+_MASK_S_PER_CACHE = 20.0
+
+
+class Grammar:
+    """A compiled grammar. Its matchers share one lexer, which gains states as they run."""
+
+    def __init__(self, start: "LLMatcher") -> None:
+        self._start = start
+        # Held for each call of a matcher. Some would wait for the lexer without dropping the GIL.
+        self.lock = threading.Lock()
+
+    def new_matcher(self) -> "LLMatcher":
+        with self.lock:
+            return self._start.deep_copy()
+
+    def is_broken(self) -> bool:
+        """Once any matcher has taken the lexer past a limit, all of them fail."""
+        matcher = self.new_matcher()
+        with self.lock:
+            matcher.compute_bitmask()
+        return bool(matcher.is_error())
 
 
 class Grammars:
     def __init__(self, info: EngineInfo) -> None:
         self._info = info
-        # A result is shared: copy it to use it.
-        self.compile = lru_cache(_CACHE_SIZE)(self._compile)
+        self.compile = lru_cache(_CACHE_SIZE)(self.compile_unshared)
+        self._mask_s = 0.0
+
+    def compile_again(self, source: str, broken: Grammar) -> Grammar:
+        if self.compile(source) is broken:  # or another of its users has been here already
+            self.compile.cache_clear()
+        return self.compile(source)
+
+    def count_mask(self, seconds: float) -> None:
+        self._mask_s += seconds
+        if self._mask_s > _MASK_S_PER_CACHE:
+            self._mask_s = 0.0
+            self.compile.cache_clear()
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
@@ -33,16 +68,17 @@ class Grammars:
         definition = for_grammars(info.tokenizer.definition, info.vocab_size)
         return LLTokenizer(definition, n_vocab=info.vocab_size, eos_token=ends)
 
-    def _compile(self, source: str) -> "LLMatcher":
+    def compile_unshared(self, source: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(
             max_items_in_row=_ITEMS_IN_ROW,
             step_lexer_fuel=_LEXER_FUEL_PER_MASK,
+            max_lexer_states=_LEXER_STATES,
             verbose_errors=False,
         )
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # builds the first lexer states, for every copy
         if matcher.is_error():
             raise InvalidRequestError(f"The grammar does not compile: {matcher.get_error()}")
-        return matcher
+        return Grammar(matcher)

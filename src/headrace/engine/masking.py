@@ -26,9 +26,7 @@ class Masking:
         if constraints.matcher and not sequence.grammar_requested:
             sequence.grammar_requested = True
             output = constraints.take_unmatched()
-            self._submit(
-                sequence, partial(constraints.matcher.begin, self._grammars.compile, output)
-            )
+            self._submit(sequence, partial(constraints.matcher.begin, self._grammars, output))
 
     def hold(self, sequence: Sequence, delta: Delta) -> bool:
         """Whether the delta must wait, because the grammar has yet to see its tokens."""

@@ -6,16 +6,19 @@ time. The engine's thread only reads their results.
 
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from headrace.contract.errors import InvalidRequestError
+from headrace.engine.grammars import Grammar, Grammars
 from headrace.engine.token_tables import Mask
 from headrace.system.fair_workers import SLOW_S
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+T = TypeVar("T")
 
 # A sequence's allowance of processor time, which each token refills a little.
 BUDGET_S = 5.0
@@ -27,7 +30,10 @@ def allows(mask: Mask, token: int) -> bool:
 
 
 class Matcher:
-    _matcher: "LLMatcher"  # after `begin`, as is `mask`
+    # After `begin`:
+    _grammars: Grammars
+    _grammar: Grammar
+    _matcher: "LLMatcher"
     mask: Mask  # the tokens that may come next
 
     def __init__(self, source: str, vocab_size: int) -> None:
@@ -36,14 +42,16 @@ class Matcher:
         self.stopped = False
         self.mask_s = 0.0  # how long its last mask took
         self._budget_s = BUDGET_S
+        self._tokens: list[int] = []  # those that it has consumed
 
     @property
     def slow(self) -> bool:
         return self.mask_s > SLOW_S
 
-    def begin(self, compile: Callable[[str], "LLMatcher"], output: list[int]) -> None:
+    def begin(self, grammars: Grammars, output: list[int]) -> None:
         """Compile the grammar, and replay the output that a resumed request came with."""
-        self._matcher = compile(self._source).deep_copy()
+        self._grammars = grammars
+        self._start(grammars.compile(self._source))
         self._consume(output, maybe_slow=True)
         self._look_ahead()
 
@@ -71,41 +79,66 @@ class Matcher:
                 masks.append(self._compute_mask())
         finally:
             if consumed:
-                self._matcher.rollback(consumed)
+                self._run_once(lambda matcher: matcher.rollback(consumed))
+                del self._tokens[-consumed:]
 
     def _look_ahead(self) -> None:
         self.mask = self._compute_mask()
         # This holds the GIL, but the mask has already done its parsing.
-        self.forced = [] if self.slow else self._matcher.compute_ff_tokens()
+        self.forced = [] if self.slow else self._run(lambda matcher: matcher.compute_ff_tokens())
 
     def _compute_mask(self) -> Mask:
         started = time.thread_time()
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: self._words]
+        bits = self._run(lambda matcher: matcher.compute_bitmask())
         self.mask_s = time.thread_time() - started
         self._budget_s -= self.mask_s
-        self._check()
+        self._grammars.count_mask(self.mask_s)
         if self._budget_s < 0:
             raise InvalidRequestError(
                 f"The grammar takes too long: over {BUDGET_S:g} s, plus "
                 f"{1000 * EARNED_PER_TOKEN_S:g} ms for each token. Simplify it; rules that can "
                 "match the same text in many ways are the usual cause."
             )
-        return mask
+        return np.frombuffer(bits, np.int32)[: self._words]
 
     def _consume(self, tokens: list[int], maybe_slow: bool) -> None:
-        """A token takes no longer than the mask that allowed it. Only an executor drops the GIL."""
-        if maybe_slow and tokens:
-            from llguidance import LLExecutor
-            from llguidance.numpy import consume_token_par
+        self._run(lambda matcher: _consume(matcher, tokens, maybe_slow))
+        self._tokens += tokens
 
-            executor = LLExecutor(1)
-            for token in tokens:
-                consume_token_par(executor, [(self._matcher, token)])
-        else:
-            for token in tokens:
-                self._matcher.consume_token(token)
-        self._check()
-
-    def _check(self) -> None:
+    def _run(self, call: Callable[["LLMatcher"], T]) -> T:
+        """If the shared lexer has failed, another sequence may be the cause, so try a new one."""
+        result = self._run_once(call)
+        if self._lexer_failed():
+            self._start(self._grammars.compile_again(self._source, self._grammar))
+            result = self._run_once(call)
+            if self._lexer_failed():
+                self._start(self._grammars.compile_unshared(self._source))
+                result = self._run_once(call)
         if self._matcher.is_error():
             raise InvalidRequestError(f"The grammar failed: {self._matcher.get_error()}")
+        return result
+
+    def _run_once(self, call: Callable[["LLMatcher"], T]) -> T:
+        with self._grammar.lock:
+            return call(self._matcher)
+
+    def _lexer_failed(self) -> bool:
+        return self._matcher.is_error() and self._grammar.is_broken()
+
+    def _start(self, grammar: Grammar) -> None:
+        self._grammar, self._matcher = grammar, grammar.new_matcher()
+        self._run_once(lambda matcher: _consume(matcher, self._tokens, maybe_slow=True))
+
+
+def _consume(matcher: "LLMatcher", tokens: list[int], maybe_slow: bool) -> None:
+    """A token takes no longer than the mask that allowed it. Only an executor drops the GIL."""
+    if maybe_slow and tokens:
+        from llguidance import LLExecutor
+        from llguidance.numpy import consume_token_par
+
+        executor = LLExecutor(1)
+        for token in tokens:
+            consume_token_par(executor, [(matcher, token)])
+    else:
+        for token in tokens:
+            matcher.consume_token(token)

@@ -22,6 +22,8 @@ _CPU_S = 2
 _MEMORY_BYTES = 1 << 30
 _MAX_CHILDREN = 8
 _PATIENCE_S = 0.1  # with a busy child, before starting another
+# A grammar's copies share a lexer. Each byte may add a state, and at 250,000 it fails for good.
+_BYTES_PER_LEXER = 20_000
 _TOO_COMPLEX = (
     f"validating it takes over {_CPU_S} s or {_MEMORY_BYTES >> 30} GiB. Simplify the schema's "
     "patterns and references"
@@ -106,16 +108,23 @@ os.register_at_fork(after_in_child=_replace_pool)
 
 class _LarkKeyword:
     def __init__(self, parent: Any, grammar: str, path: Any) -> None:
+        self._grammar = grammar
+        self._compile()
+
+    def _compile(self) -> None:
         from llguidance import LLMatcher, LLTokenizer
 
-        self._start = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
+        self._start, self._bytes = LLMatcher(LLTokenizer("byte"), self._grammar, log_level=0), 0
         if self._start.is_error():
             raise ValueError(self._start.get_error())
 
     def validate(self, value: Any) -> None:
         if not isinstance(value, str):
             return
+        if self._bytes > _BYTES_PER_LEXER:
+            self._compile()
         matcher, data = self._start.deep_copy(), value.encode()
+        self._bytes += len(data)
         count = matcher.try_consume_tokens([*data])
         if count < len(data):
             rest = data[count:].decode(errors="ignore")
