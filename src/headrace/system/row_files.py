@@ -25,6 +25,7 @@ class RowFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._version: tuple[int, int] | None = None
+        self._overwritten = False
         with suppress(OSError):  # it may not be downloaded yet, and a read reports any other cause
             _ = self._opened
 
@@ -45,11 +46,12 @@ class RowFile:
     def _check(self) -> None:
         file, digest = self._opened
         stat = os.fstat(file.fileno())
-        if _version(stat) == self._version:
+        if _version(stat) == self._version and not self._overwritten:
             return
         # `touch` sets both times. A write sets only one, but a later read hides that.
         was_written = stat.st_atime_ns < stat.st_mtime_ns
-        if was_written or _digest(file) != digest:
+        if self._overwritten or was_written or _digest(file) != digest:
+            self._overwritten = True
             raise ModelError(
                 f"{self.path} has been overwritten since it was opened, and part of it is needed "
                 "now. Start the model again. To update a file that is in use, write a new one "

@@ -13,6 +13,7 @@ from headrace.models.loading.formats import open_tensors
 from headrace.models.loading.formats.dummy import DummyTensors
 from headrace.models.loading.formats.schemes import Scheme
 from headrace.models.loading.hub import ModelRepo
+from headrace.system.row_files import RowFile
 
 SHAPE = (3, 40, 600)
 
@@ -71,6 +72,15 @@ def test_a_file_is_read_on_until_its_content_changes(tensors, tmp_path):
     os.utime(file, (later + 1, later + 1))
     with pytest.raises(ModelError, match="has been overwritten"):
         weight.read()
+
+
+def test_a_file_stays_refused_once_a_write_has_been_noticed(tmp_path):
+    (path := tmp_path / "weights").write_bytes(bytes(1000))
+    file, later = RowFile(path), path.stat().st_mtime + 1
+    for read_at in (later - 1, later + 1):  # as a write leaves the times, and then a read
+        os.utime(path, (read_at, later))
+        with pytest.raises(ModelError, match="has been overwritten"):
+            file.read(0, 10, slice(0, 1))
 
 
 def test_a_late_read_gives_the_checkpoint_that_was_opened(tmp_path):
