@@ -2,6 +2,7 @@ import json
 import random
 from pathlib import Path
 
+import psutil
 import pytest
 import tokenizers
 from huggingface_hub import hf_hub_download
@@ -22,6 +23,15 @@ def smollm_tokenizer():
     for name in ("tokenizer_config.json", "tokenizer.json"):
         path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name)
     return Tokenizer(load_tokenizer_files(Path(path).parent))
+
+
+def test_a_tokenizer_that_is_dropped_leaves_no_words_in_memory():
+    files, words = byte_tokenizer(), " ".join(f"{number:08}" for number in range(10_000))
+    sizes = []
+    for _ in range(20):
+        Tokenizer(files).encode(words)
+        sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[-1] - sizes[4] < 15e6  # each cache of words would take 4 MB
 
 
 def test_streaming_any_tokens_equals_decoding_them_at_once(smollm_tokenizer):

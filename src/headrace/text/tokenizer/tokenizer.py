@@ -48,6 +48,10 @@ class Tokenizer:
                 f"tokenizers {tokenizers.__version__} cannot load this tokenizer ({error}). "
                 "Download it again, or upgrade tokenizers."
             ) from None
+        if isinstance(model := self._inner.model, tokenizers.models.BPE):
+            # Its cache of words saves a fifth of the time, but takes 4 MB in each thread that
+            # stay taken after the tokenizer is gone. A server may load a model thousands of times.
+            model._resize_cache(0)
         self._templates = files.chat_templates
         self._response_template = files.config.get("response_template")
         self._adds_eos = bool(files.config.get("add_eos_token"))
