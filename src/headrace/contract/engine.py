@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from headrace.contract.adapters import AdapterLimits
 from headrace.contract.images import VisionInfo
@@ -133,6 +134,11 @@ class EnginePlan(Struct, frozen=True):
     info: EngineInfo  # with no fingerprint
     least_bytes: int  # the `memory_limit` that it needs
     cache_share: float  # the fraction of spare memory that its KV cache may take; 0 if it is fixed
+
+
+def at_same_commit(settings: EngineSettings, info: EngineInfo) -> EngineSettings:
+    """For starting that model again. By then another program may have downloaded a newer one."""
+    return replace(settings, revision=info.commit) if info.commit else settings
 
 
 def probe_request(id: str, info: EngineInfo, grammar: str | None = None) -> Request:

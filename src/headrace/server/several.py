@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from headrace.cluster.launch.planning import divide_memory, plan_models
-from headrace.cluster.launch.start import at_same_commit, start_sharing
+from headrace.cluster.launch.start import start_sharing
+from headrace.contract.engine import at_same_commit
 from headrace.contract.errors import SettingsError
 from headrace.contract.settings import EngineSettings
 from headrace.contract.sizes import format_size
 from headrace.server.options import ServerOptions
 from headrace.server.run import serve_registry
 from headrace.system.core_sharing import CoreSlot, core_slots
+from headrace.system.heap import share_heaps
 
 if TYPE_CHECKING:
     from headrace.server.registry import ModelRegistry
@@ -57,9 +59,11 @@ def _open_registry(
         host = OnDemandEngine(partial(start_sharing, settings, slot), settings, plan.info, size)
         logger.info("%s (%s) may take %s.", host.name, plan.info.kind, format_size(size))
         hosts.append(host)
+    if take_turns := sum(sizes) > planned.budget_bytes:
+        share_heaps()
     logger.info(
         "The models load on demand, and %s in %s.",
-        "all fit" if sum(sizes) <= planned.budget_bytes else "take turns",
+        "take turns" if take_turns else "all fit",
         format_size(planned.budget_bytes),
     )
     loader = EngineLoader(hosts, planned.budget_bytes, options.max_queued_requests)

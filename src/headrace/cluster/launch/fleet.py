@@ -16,6 +16,7 @@ from headrace.cluster.processes.specs import EngineSpec
 from headrace.cluster.routing.router import Router
 from headrace.cluster.routing.worker_pool import Role, WorkerPool
 from headrace.cluster.transport.address import Address
+from headrace.contract.engine import at_same_commit
 from headrace.contract.errors import EngineError
 from headrace.contract.settings import EngineSettings
 
@@ -102,12 +103,14 @@ class Fleet(Router):
 
     def _run(self, worker: int, role: Role, joined: Future[None]) -> str:
         """One worker, from its start to its end. Returns why it ended."""
-        replica = self.replicas[worker]
+        replica, settings = self.replicas[worker], self._placement.settings
+        if self.pool.model:
+            settings = at_same_commit(settings, self.pool.model)
         with self._placement.sites(worker) as sites:
             address = None
             try:
                 listen = Address(sites[0].host, 0)
-                spec = EngineSpec(self._placement.settings, listen, self._secret)
+                spec = EngineSpec(settings, listen, self._secret)
                 address = replica.start(spec, sites).address
                 assert address
                 self.pool.add(address, [role])

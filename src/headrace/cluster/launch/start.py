@@ -2,14 +2,12 @@
 
 from concurrent.futures import Future
 
-from msgspec.structs import replace
-
 from headrace.cluster.launch.process import EngineProcess, start_engine_process
 from headrace.cluster.launch.supervisor import Supervisor
 from headrace.cluster.processes.specs import EngineSpec
 from headrace.cluster.routing.worker_pool import Role
 from headrace.cluster.transport.address import Address
-from headrace.contract.engine import Engine, EngineInfo
+from headrace.contract.engine import Engine, at_same_commit
 from headrace.contract.errors import SettingsError
 from headrace.contract.settings import EngineSettings
 from headrace.system.core_sharing import CoreSlot
@@ -31,11 +29,6 @@ def start_supervised(
     supervisor = Supervisor(start, settings.engine_timeout, gave_up, is_worker=listen is not None)
     settings = at_same_commit(settings, supervisor.describe())  # for every later `start`
     return supervisor
-
-
-def at_same_commit(settings: EngineSettings, info: EngineInfo) -> EngineSettings:
-    """For starting that model again. By then another program may have downloaded a newer one."""
-    return replace(settings, revision=info.commit) if info.commit else settings
 
 
 def start_sharing(settings: EngineSettings, slot: CoreSlot, gave_up: Future[str]) -> Engine:
