@@ -1,6 +1,8 @@
 """The widest grammars that the front end accepts run to their end, however often they are used."""
 
 import random
+import sys
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -105,7 +107,7 @@ def test_counted_words_do_not_exhaust_the_lexer():
     assert follow(source, "The quick fox likes internationalization " * 12 + ".", files, 49152)
 
 
-MANY_STATES = "start: /[ab]*a[ab]{12}/"  # one for each ending of 13 letters
+MANY_STATES = 'start: "xyz" /[ab]*a[ab]{12}/'  # one for each ending of 13 letters
 
 
 @pytest.fixture
@@ -115,14 +117,14 @@ def small_lexers(monkeypatch):
 
 
 def begin(source, cache):
-    (matcher := Matcher(source, 259)).begin(cache, [])
+    (matcher := Matcher(source, "", 259)).begin(cache, Tokenizer(byte_tokenizer()).encode("xyz"))
     return matcher
 
 
 @pytest.mark.parametrize("at_once", [1, 30])
 def test_a_lexer_that_other_replies_have_filled_fails_no_reply(small_lexers, at_once):
     rng, (a, b) = random.Random(0), Tokenizer(byte_tokenizer()).encode("ab")
-    first = small_lexers.compile(MANY_STATES)
+    first = small_lexers.shared(MANY_STATES, "")
     for _ in range(30 // at_once):
         replies = {begin(MANY_STATES, small_lexers): [] for _ in range(at_once)}
         for _ in range(30):
@@ -132,7 +134,7 @@ def test_a_lexer_that_other_replies_have_filled_fails_no_reply(small_lexers, at_
                 matcher.advance(tokens[-1:], is_last=False)
                 may_end = len(tokens) >= 13 and tokens[-13] == a
                 assert {t for t in range(259) if allows(matcher.mask, t)} == {a, b, *[0] * may_end}
-    assert first.is_broken()
+    assert first.broken
 
 
 def test_a_reply_that_fills_a_lexer_alone_fails_alone(small_lexers):
@@ -146,9 +148,41 @@ def test_a_reply_that_fills_a_lexer_alone_fails_alone(small_lexers):
 
 
 def test_lexers_are_dropped_before_they_grow_large(small_lexers, monkeypatch):
-    first = small_lexers.compile(MANY_STATES)
+    first = small_lexers.shared(MANY_STATES, "")
     begin(MANY_STATES, small_lexers)
-    assert small_lexers.compile(MANY_STATES) is first
+    assert small_lexers.shared(MANY_STATES, "") is first
     monkeypatch.setattr(grammars, "_MASK_S_PER_CACHE", 0.0)
     begin(MANY_STATES, small_lexers)
-    assert small_lexers.compile(MANY_STATES) is not first
+    assert small_lexers.shared(MANY_STATES, "") is not first
+
+
+def test_tenants_share_no_lexer(small_lexers):
+    first, again, other = (small_lexers.shared(MANY_STATES, tenant) for tenant in "aab")
+    assert first is again is not other
+
+
+@pytest.mark.parametrize("limit", ['stop="."', "max_tokens=5"])
+def test_a_draft_fails_no_grammar_that_cannot_roll_back(small_lexers, limit):
+    a, b = Tokenizer(byte_tokenizer()).encode("ab")
+    matcher = begin(f'start: "xyz" text\ntext[{limit}]: /ab+/', small_lexers)
+    for token in (a, b, b):
+        matcher.try_draft([token, b], [])
+        matcher.advance([token], is_last=False)
+        assert allows(matcher.mask, b) and not allows(matcher.mask, a)
+
+
+def test_other_threads_run_while_a_slow_grammar_consumes_tokens(small_lexers):
+    [a] = Tokenizer(byte_tokenizer()).encode("a")
+    matcher, go, ran = begin('start: "xyz" s\ns: s s | "a"', small_lexers), threading.Event(), []
+    matcher.mask_s = 1.0
+    matcher.advance([a], is_last=True)  # whose imports would drop the GIL too
+    (other := threading.Thread(target=lambda: ran.append(go.wait()))).start()
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(60)  # so that the GIL is only ever given up, and never taken
+    try:
+        go.set()
+        matcher.advance([a] * 300, is_last=True)
+        assert ran
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()

@@ -50,9 +50,11 @@ def hooks(monkeypatch):
     tokenizer, info, hooks = byte_tokenizer(), start.EngineInfo, {}
 
     def grammars(info):
-        real = (hooked := Grammars(info)).compile
-        hooked.compile = lambda s: (
-            Grammar(Hooked(real(s).new_matcher(), hooks[s])) if s in hooks else real(s)
+        real = (hooked := Grammars(info)).shared
+        hooked.shared = lambda s, tenant: (
+            Grammar(Hooked(real(s, tenant).new_matcher(), hooks[s]))
+            if s in hooks
+            else real(s, tenant)
         )
         return hooked
 
@@ -187,7 +189,7 @@ def test_bad_words_cost_only_the_tokens_that_match(engine):
 
 
 def test_a_draft_that_passes_the_budget_leaves_the_grammar_where_it_was(engine):
-    info, grammar = engine.describe(), matcher.Matcher('start: "abc"', 300)
+    info, grammar = engine.describe(), matcher.Matcher('start: "abc"', "", 300)
     a, b = (Tokenizer(info.tokenizer).encode(letter)[0] for letter in "ab")
     grammar.begin(Grammars(info), [])
     grammar.mask_s, grammar._budget_s = 0.0, 0.0

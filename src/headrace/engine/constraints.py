@@ -22,8 +22,8 @@ class DecodingConstraints:
         self._start = request.prompt_length
         self.end = min(self._start + request.max_tokens, info.max_model_len)  # its greatest length
         self._logprobs = self._clamp(request.logprobs)
-        source = request.grammar
-        self.matcher = None if source is None else Matcher(source, info.vocab_size)
+        source, tenant = request.grammar, request.prompt.tenant
+        self.matcher = None if source is None else Matcher(source, tenant, info.vocab_size)
         self.draft_masks: list[Mask] = []  # the grammar's, after each token of the latest draft
         self._unmatched: list[int] = []  # of the answer, that the matcher has not been given
         self._thinking = request.thinking  # None once the answer has begun, or if it cannot matter

@@ -1,8 +1,9 @@
 """Compiles and caches grammars. It runs on its own threads, so steps never wait for it."""
 
 import threading
+from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from headrace.contract.engine import EngineInfo
 from headrace.contract.errors import InvalidRequestError
@@ -10,6 +11,8 @@ from headrace.text.tokenizer.definition import for_grammars
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+T = TypeVar("T")
 
 _CACHE_SIZE = 128
 # Each optional property of an object takes four. A mask's time grows with the square of this.
@@ -26,37 +29,38 @@ class Grammar:
 
     def __init__(self, start: "LLMatcher") -> None:
         self._start = start
-        # Held for each call of a matcher. Some would wait for the lexer without dropping the GIL.
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()  # some calls would wait for the lexer, and keep the GIL
+        self.broken = False  # once any matcher has taken the lexer past a limit, all of them fail
 
     def new_matcher(self) -> "LLMatcher":
-        with self.lock:
-            return self._start.deep_copy()
+        return self.run(self._start, lambda start: start.deep_copy())
 
-    def is_broken(self) -> bool:
-        """Once any matcher has taken the lexer past a limit, all of them fail."""
-        matcher = self.new_matcher()
-        with self.lock:
-            matcher.compute_bitmask()
-        return bool(matcher.is_error())
+    def run(self, matcher: "LLMatcher", call: Callable[["LLMatcher"], T]) -> T:
+        """Every call that may use the lexer goes through here."""
+        with self._lock:
+            result = call(matcher)
+            if matcher.is_error() and "lexer error" in matcher.get_error():
+                self.broken = True
+        return result
 
 
 class Grammars:
     def __init__(self, info: EngineInfo) -> None:
         self._info = info
-        self.compile = lru_cache(_CACHE_SIZE)(self.compile_unshared)
+        self._cached = lru_cache(_CACHE_SIZE)(lambda source, tenant: self.compile(source))
         self._mask_s = 0.0
 
-    def compile_again(self, source: str, broken: Grammar) -> Grammar:
-        if self.compile(source) is broken:  # or another of its users has been here already
-            self.compile.cache_clear()
-        return self.compile(source)
+    def shared(self, source: str, tenant: str) -> Grammar:
+        """Each tenant has its own, since a grammar's matchers wait for each other."""
+        if self._cached(source, tenant).broken:
+            self._cached.cache_clear()
+        return self._cached(source, tenant)
 
     def count_mask(self, seconds: float) -> None:
         self._mask_s += seconds
         if self._mask_s > _MASK_S_PER_CACHE:
             self._mask_s = 0.0
-            self.compile.cache_clear()
+            self._cached.cache_clear()
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
@@ -68,7 +72,7 @@ class Grammars:
         definition = for_grammars(info.tokenizer.definition, info.vocab_size)
         return LLTokenizer(definition, n_vocab=info.vocab_size, eos_token=ends)
 
-    def compile_unshared(self, source: str) -> Grammar:
+    def compile(self, source: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(

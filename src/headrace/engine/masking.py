@@ -78,7 +78,7 @@ class Masking:
                 failure = error.with_traceback(None)
             except BaseException as panic:  # of llguidance
                 failure = InvalidRequestError(f"The grammar failed: {panic}")
-            if not is_draft:  # a draft's failure stays in the matcher, for the next job to find
+            if not is_draft:  # a draft that fails is only cut short
                 self._done.append((sequence, failure))
 
         request, matcher = sequence.request, sequence.constraints.matcher

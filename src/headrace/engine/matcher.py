@@ -6,6 +6,7 @@ time. The engine's thread only reads their results.
 
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -36,13 +37,14 @@ class Matcher:
     _matcher: "LLMatcher"
     mask: Mask  # the tokens that may come next
 
-    def __init__(self, source: str, vocab_size: int) -> None:
-        self._source, self._words = source, -(-vocab_size // 32)
+    def __init__(self, source: str, tenant: str, vocab_size: int) -> None:
+        self._source, self._tenant, self._words = source, tenant, -(-vocab_size // 32)
         self.forced: list[int] = []  # the next tokens, for as long as only one is allowed
         self.stopped = False
         self.mask_s = 0.0  # how long its last mask took
         self._budget_s = BUDGET_S
         self._tokens: list[int] = []  # those that it has consumed
+        self._takes_drafts = True
 
     @property
     def slow(self) -> bool:
@@ -51,13 +53,13 @@ class Matcher:
     def begin(self, grammars: Grammars, output: list[int]) -> None:
         """Compile the grammar, and replay the output that a resumed request came with."""
         self._grammars = grammars
-        self._start(grammars.compile(self._source))
-        self._consume(output, maybe_slow=True)
+        self._start(grammars.shared(self._source, self._tenant))
+        self._consume(output)
         self._look_ahead()
 
     def advance(self, tokens: list[int], is_last: bool) -> None:
         self._budget_s = min(self._budget_s + EARNED_PER_TOKEN_S * len(tokens), BUDGET_S)
-        self._consume(tokens, self.slow)
+        self._consume(tokens)
         self.stopped = self._matcher.is_stopped()
         if not (self.stopped or is_last):
             self._look_ahead()
@@ -69,18 +71,17 @@ class Matcher:
         """
         consumed = 0
         try:
-            for token in draft:
+            for token in draft if self._takes_drafts else ():
                 if self.slow or not allows(masks[-1] if masks else self.mask, token):
                     break
-                self._consume([token], maybe_slow=False)
+                self._consume([token])
                 consumed += 1
                 if self._matcher.is_stopped():
                     break
                 masks.append(self._compute_mask())
         finally:
-            if consumed:
-                self._run_once(lambda matcher: matcher.rollback(consumed))
-                del self._tokens[-consumed:]
+            if consumed or self._matcher.is_error():
+                self._roll_back(consumed)
 
     def _look_ahead(self) -> None:
         self.mask = self._compute_mask()
@@ -101,44 +102,58 @@ class Matcher:
             )
         return np.frombuffer(bits, np.int32)[: self._words]
 
-    def _consume(self, tokens: list[int], maybe_slow: bool) -> None:
-        self._run(lambda matcher: _consume(matcher, tokens, maybe_slow))
+    def _consume(self, tokens: list[int]) -> None:
+        self._run(lambda matcher: _consume(matcher, tokens, self.slow))
         self._tokens += tokens
 
     def _run(self, call: Callable[["LLMatcher"], T]) -> T:
         """If the shared lexer has failed, another sequence may be the cause, so try a new one."""
-        result = self._run_once(call)
-        if self._lexer_failed():
-            self._start(self._grammars.compile_again(self._source, self._grammar))
-            result = self._run_once(call)
-            if self._lexer_failed():
-                self._start(self._grammars.compile_unshared(self._source))
-                result = self._run_once(call)
+        result = self._grammar.run(self._matcher, call)
+        if self._grammar.broken:
+            self._start(self._grammars.shared(self._source, self._tenant))
+            result = self._grammar.run(self._matcher, call)
+        if self._grammar.broken:
+            self._start(self._grammars.compile(self._source))
+            result = self._grammar.run(self._matcher, call)
         if self._matcher.is_error():
             raise InvalidRequestError(f"The grammar failed: {self._matcher.get_error()}")
         return result
 
-    def _run_once(self, call: Callable[["LLMatcher"], T]) -> T:
-        with self._grammar.lock:
-            return call(self._matcher)
-
-    def _lexer_failed(self) -> bool:
-        return self._matcher.is_error() and self._grammar.is_broken()
-
     def _start(self, grammar: Grammar) -> None:
         self._grammar, self._matcher = grammar, grammar.new_matcher()
-        self._run_once(lambda matcher: _consume(matcher, self._tokens, maybe_slow=True))
+        grammar.run(self._matcher, lambda matcher: _consume(matcher, self._tokens, self.slow))
+
+    def _roll_back(self, count: int) -> None:
+        del self._tokens[len(self._tokens) - count :]
+        self._grammar.run(self._matcher, lambda matcher: matcher.rollback(count))
+        if self._matcher.is_error():  # a limit, or a rule with `stop` or `max_tokens`
+            self._takes_drafts = self._grammar.broken
+            self._start(self._grammar)
 
 
-def _consume(matcher: "LLMatcher", tokens: list[int], maybe_slow: bool) -> None:
-    """A token takes no longer than the mask that allowed it. Only an executor drops the GIL."""
-    if maybe_slow and tokens:
-        from llguidance import LLExecutor
-        from llguidance.numpy import consume_token_par
+def _consume(matcher: "LLMatcher", tokens: list[int], slow: bool) -> None:
+    """A token takes no longer than the mask that allowed it. Slow ones must not hold the GIL."""
+    for done, token in enumerate(tokens):
+        if slow:
+            return _consume_without_gil(matcher, tokens[done:])
+        started = time.thread_time()
+        matcher.consume_token(token)
+        slow = time.thread_time() - started > SLOW_S
+    return None
 
-        executor = LLExecutor(1)
-        for token in tokens:
-            consume_token_par(executor, [(matcher, token)])
-    else:
-        for token in tokens:
-            matcher.consume_token(token)
+
+def _consume_without_gil(matcher: "LLMatcher", tokens: list[int]) -> None:
+    """Only an executor drops it, and only for two or more matchers. So add one that has failed."""
+    from llguidance import LLExecutor
+    from llguidance.numpy import consume_token_par
+
+    executor, filler = LLExecutor(1), _failed_matcher().deep_copy()
+    for token in tokens:
+        consume_token_par(executor, [(matcher, token), (filler, 0)])
+
+
+@cache
+def _failed_matcher() -> "LLMatcher":
+    from llguidance import LLMatcher, LLTokenizer
+
+    return LLMatcher(LLTokenizer("byte"), "", log_level=0)
