@@ -144,7 +144,7 @@ def test_a_list_of_models_has_limits(tmp_path):
         (table * 257, "takes 256"),
         ("a = " + "[" * 5000, "not valid TOML"),
         ("a = " + "9" * 5000, "not valid TOML"),
-        ("a.'b' . \"c\"." * 20 + "d = 1", "over 32 parts"),
+        ("a.'b' . \"c\"." * 20 + "d = 1", r"^\S+ has a key of over 32 parts"),
     ):
         path.write_text(text)
         with pytest.raises(SettingsError, match=said):

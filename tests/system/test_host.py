@@ -15,12 +15,13 @@ CUDA = EngineSettings(model="unused", device="cuda")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit")
-def test_the_default_cache_fits_a_limit_on_addresses(tiny_llama):
+@pytest.mark.parametrize(("kind", "field"), [("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")])
+def test_the_default_cache_fits_a_limit_on_addresses(tiny_llama, kind, field):
     script = f"""
 import resource, psutil, headrace.backends.cpu.backend
 from headrace import LLM, SamplingParams
-limit = psutil.Process().memory_info().vms + (1 << 30)
-resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+limit = psutil.Process().memory_info().{field} + (1 << 30)
+resource.setrlimit(resource.{kind}, (limit, limit))
 llm = LLM({str(tiny_llama)!r}, skip_tokenizer_init=True, threads=1)
 print(len(llm.generate([5], SamplingParams(max_tokens=3, ignore_eos=True))[0].outputs.token_ids))
 """

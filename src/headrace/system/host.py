@@ -70,7 +70,11 @@ def free_memory_bytes(mapped_weights: int = 0) -> int:
             mapped = int(usage.get("total_mapped_file") or usage.get("file_mapped", "0"))
             held += min(mapped_weights, mapped)  # the others are charged to other cgroups
             free = min(free, int(limit[0]) - held)
-    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)  # `ulimit -v`, as batch systems set it
-    if addresses != resource.RLIM_INFINITY:
-        free = min(free, addresses - psutil.Process().memory_info().vms)
+    # Batch systems set `ulimit -v` or `ulimit -d`. Only Linux applies the second to mappings.
+    for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        most, _ = resource.getrlimit(kind)
+        if most != resource.RLIM_INFINITY and hasattr(
+            used := psutil.Process().memory_info(), field
+        ):
+            free = min(free, most - getattr(used, field))
     return max(free, 0)
