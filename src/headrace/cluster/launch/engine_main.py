@@ -17,11 +17,13 @@ from headrace.contract.settings import EngineSettings
 from headrace.engine import start_engine
 from headrace.engine.local import LocalEngine
 from headrace.system import core_sharing, host
+from headrace.system.heap import share_heaps
 
 _MAX_FOLDER_BYTES = 70  # a socket's whole path must fit in about 100
 
 
 def start(spec: EngineSpec) -> str:
+    share_heaps()  # grammars' threads come and go
     if spec.core_slot:
         core_sharing.this_process.join(spec.core_slot, host.usable_cores())
     ranks = (

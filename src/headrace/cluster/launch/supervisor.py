@@ -27,6 +27,7 @@ from headrace.contract.engine import (
     probe_request,
 )
 from headrace.contract.errors import EngineError
+from headrace.system.heap import shrink_heap
 
 logger = logging.getLogger(__name__)
 
@@ -198,6 +199,7 @@ class Supervisor:
                 self._give_up(f"The engine failed {failures} times in a row. {self._outage}")
             if not self._ended.wait((failures - 1) * _BACKOFF_S):
                 engine = self._replace()
+                shrink_heap()  # each engine sent its whole tokenizer
 
     def _watch(self, engine: Engine) -> bool:
         """Wait for the engine to fail, and take its requests back. True if it had worked."""
