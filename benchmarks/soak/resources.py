@@ -1,9 +1,11 @@
 """What the servers hold while no request is running, and whether that stays flat."""
 
 import asyncio
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ _HELD = ("vllm:num_requests_running", "vllm:num_requests_waiting", "headrace:pag
 
 
 class Usage(NamedTuple):
-    megabytes: float  # resident, and not backed by a file
+    megabytes: float  # see `_memory_bytes`
     descriptors: float
     threads: float
 
@@ -56,6 +58,17 @@ def is_engine(child: psutil.Process) -> bool:
     return any(word.endswith("engine_main") for word in child.cmdline())
 
 
+def _memory_bytes(process: psutil.Process) -> int:
+    """Resident memory that no file backs, with the engine's large buffers counted as if full.
+
+    Those are the mappings that ask for huge pages. A step that is larger than any before it uses
+    more of them, which is no leak. A new one counts at once.
+    """
+    text = Path(f"/proc/{process.pid}/smaps").read_text()
+    mappings = re.findall(r"(?ms)^Size: +(\d+).*?^Anonymous: +(\d+).*?^VmFlags:(.*?)$", text)
+    return 1024 * sum(int(size if " hg" in flags else used) for size, used, flags in mappings)
+
+
 def measure(servers: Mapping[str, Server], with_engines: bool) -> dict[str, Usage]:
     uses = {}
     for name, server in servers.items():
@@ -63,10 +76,7 @@ def measure(servers: Mapping[str, Server], with_engines: bool) -> dict[str, Usag
         for process in (parent, *parent.children(recursive=True)):
             if is_engine(process) and not with_engines:
                 continue
-            memory = process.memory_info()
-            use = Usage(
-                (memory.rss - memory.shared) / 1e6, process.num_fds(), process.num_threads()
-            )
+            use = Usage(_memory_bytes(process) / 1e6, process.num_fds(), process.num_threads())
             role = "engine" if is_engine(process) else "validator"
             uses[name if process is parent else f"{name}'s {role}"] = use
     return uses
