@@ -63,16 +63,17 @@ def _read_file(path: Path, flags: Mapping[str, Any]) -> tuple[dict[str, Any], li
     try:
         with path.open("rb") as stream:
             data = stream.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise SettingsError(f"{path} is over 1 MiB, so it is no list of models. {_LAYOUT}")
+        text = data.decode("utf-8-sig")
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise SettingsError(f"{path} is over 1 MiB, so it is no list of models. {_LAYOUT}")
-    if _DEEP_KEY.search(data.decode(errors="replace")):
-        raise SettingsError(f"{path} has a key of over 32 parts. {_LAYOUT}")
-    try:
-        top = tomllib.loads(data.decode("utf-8-sig"))
     except UnicodeError:
         raise SettingsError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if _DEEP_KEY.search(text):
+        raise SettingsError(f"{path} has a key of over 32 parts. {_LAYOUT}")
+    try:
+        top = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid TOML: {error}. Correct it.") from None
     tables = top.pop("models", None)

@@ -103,7 +103,7 @@ class Matcher:
         return np.frombuffer(bits, np.int32)[: self._words]
 
     def _consume(self, tokens: list[int]) -> None:
-        self._run(lambda matcher: _consume(matcher, tokens, self.slow))
+        self._run(lambda matcher: _consume_each(matcher, tokens, self.slow))
         self._tokens += tokens
 
     def _run(self, call: Callable[["LLMatcher"], T]) -> T:
@@ -121,7 +121,7 @@ class Matcher:
 
     def _start(self, grammar: Grammar) -> None:
         self._grammar, self._matcher = grammar, grammar.new_matcher()
-        grammar.run(self._matcher, lambda matcher: _consume(matcher, self._tokens, self.slow))
+        grammar.run(self._matcher, lambda matcher: _consume_each(matcher, self._tokens, self.slow))
 
     def _roll_back(self, count: int) -> None:
         del self._tokens[len(self._tokens) - count :]
@@ -131,15 +131,15 @@ class Matcher:
             self._start(self._grammar)
 
 
-def _consume(matcher: "LLMatcher", tokens: list[int], slow: bool) -> None:
+def _consume_each(matcher: "LLMatcher", tokens: list[int], slow: bool) -> None:
     """A token takes no longer than the mask that allowed it. Slow ones must not hold the GIL."""
     for done, token in enumerate(tokens):
         if slow:
-            return _consume_without_gil(matcher, tokens[done:])
+            _consume_without_gil(matcher, tokens[done:])
+            return
         started = time.thread_time()
         matcher.consume_token(token)
         slow = time.thread_time() - started > SLOW_S
-    return None
 
 
 def _consume_without_gil(matcher: "LLMatcher", tokens: list[int]) -> None:

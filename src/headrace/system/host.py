@@ -71,10 +71,9 @@ def free_memory_bytes(mapped_weights: int = 0) -> int:
             held += min(mapped_weights, mapped)  # the others are charged to other cgroups
             free = min(free, int(limit[0]) - held)
     # Batch systems set `ulimit -v` or `ulimit -d`. Only Linux applies the second to mappings.
+    used = psutil.Process().memory_info()
     for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
         most, _ = resource.getrlimit(kind)
-        if most != resource.RLIM_INFINITY and hasattr(
-            used := psutil.Process().memory_info(), field
-        ):
+        if most != resource.RLIM_INFINITY and hasattr(used, field):
             free = min(free, most - getattr(used, field))
     return max(free, 0)
